@@ -1,0 +1,184 @@
+"""What the rule takes, what it declines, and what it says about it."""
+
+import logging
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tvm
+import tvm_ffi
+from support.cuda import TARGET, Kernel, scheduled
+from support.norms import Spec, assert_close, extents, relax_norm
+from tvm import te, tirx, topi
+from tvm.s_tir import dlight as dl
+from tvm.script import tirx as T
+
+from tvm_norm_rule import NormRule, Plan, Refusal, explain
+
+N = 64
+
+
+def square_norm(scale, summed=lambda x, i, k: x[i, k] * x[i, k], extent=N, reducer=te.sum):
+    x, k = te.placeholder((N, N), "float32", "x"), te.reduce_axis((0, extent), "k")
+    total = te.compute((N,), lambda i: reducer(summed(x, i, k), axis=k), "total")
+    rstd = te.compute((N,), lambda i: te.rsqrt(total[i] / N + 1e-5), "rstd")
+    return te.create_prim_func([x, te.compute((N, N), lambda i, j: scale(x, rstd, i, j), "y")])
+
+
+def plain(x, rstd, i, j):
+    return x[i, j] * rstd[i]
+
+
+def unary(op):
+    x = te.placeholder((8, N), "float32", "x")
+    return te.create_prim_func([x, op(x)])
+
+
+def l2(x):
+    return x * topi.rsqrt(topi.sum(x * x, -1, keepdims=True))
+
+
+def long_chain(x):
+    for _ in range(300):
+        x = x * x + x
+    return l2(x)
+
+
+DECLINED = {
+    "crossed statistic": (lambda: square_norm(lambda x, r, i, j: x[i, j] * r[j]), "another axis"),
+    "shifted": (lambda: square_norm(lambda x, r, i, j: x[i, (j + 1) % N] * r[i]), "index"),
+    "reversed": (lambda: square_norm(lambda x, r, i, j: x[i, j] * r[N - 1 - i]), "index"),
+    "transposed": (lambda: square_norm(lambda x, r, i, j: x[j, i] * r[i]), "transposed"),
+    "diagonal": (lambda: square_norm(lambda x, r, i, j: x[i, i] * r[i]), "transposed"),
+    "first row": (lambda: square_norm(lambda x, r, i, j: x[i, j] * r[0]), "does not match"),
+    "part of the row": (lambda: square_norm(plain, extent=N // 2), "whole row"),
+    "leading axis": (lambda: square_norm(plain, lambda x, i, k: x[k, i] * x[k, i]), "not trailing"),
+    "maximum": (lambda: square_norm(plain, reducer=te.max), "not a sum"),
+    "no square": (lambda: square_norm(plain, lambda x, i, k: x[i, k]), "FuseNorms"),
+    "no scaling": (lambda: square_norm(lambda x, r, i, j: x[i, j] + r[i]), "does not scale"),
+    "position": (lambda: square_norm(lambda x, r, i, j: x[i, j] * r[i] + j), "position"),
+    "softmax": (lambda: unary(topi.nn.softmax), "not a sum"),
+    "element-wise": (lambda: unary(topi.rsqrt), "no reduction"),
+    "sum": (lambda: unary(lambda x: topi.sum(x, -1)), "lone reduction"),
+    "centring": (lambda: unary(lambda x: x - topi.sum(x, -1, keepdims=True)), "square root"),
+    "second sum": (lambda: unary(lambda x: l2(x) - topi.sum(x, -1, keepdims=True)), "further sum"),
+    "long chain": (lambda: unary(long_chain), "chains more than"),
+    "extern": (
+        lambda: unary(lambda x: te.extern(x.shape, [x], lambda i, o: tirx.call_packed("f"))),
+        "outside any block",
+    ),
+    "scheduled": (lambda: unary(l2).with_attr("tirx.is_scheduled", True), "already scheduled"),
+}
+
+
+@pytest.mark.parametrize(("make", "words"), DECLINED.values(), ids=DECLINED)
+def test_declines_with_a_reason(make, words):
+    func = make()
+    verdict = explain(func, TARGET)
+    assert isinstance(verdict, Refusal) and not verdict
+    assert words in str(verdict)
+    assert NormRule().apply(func, TARGET, False) is None
+
+
+def written_by_hand(body, options=""):
+    """A norm in TVMScript whose stages share the loop over rows."""
+    source = f"""
+@T.prim_func(s_tir=True)
+def main(a: T.handle, y: T.Buffer((4, 64), "float32")):
+    x = T.match_buffer(a, (4, 64), "float32"{options})
+    s = T.sblock_alloc_buffer((4,))
+    for row in range(4):
+        for column in range(64):
+            with T.sblock("anything"):
+                i, k = T.axis.remap("SR", [row, column])
+                with T.init():
+                    s[i] = T.float32(0)
+                s[i] = x[i, k] * x[i, k] + s[i]
+{body}
+"""
+    return tvm.script.from_source(source, {"T": T})
+
+
+SCALE = """            with T.sblock("else"):
+                i, j = T.axis.remap("SS", [row, column])
+                y[i, j] = x[i, j] / T.sqrt(s[i])"""
+OWN_LOOP = "        for column in range(64):\n" + SCALE
+
+
+@pytest.mark.parametrize(("options", "widest"), [("", 16), (", align=4", 4)])
+def test_shared_row_loop_and_under_aligned_input_are_computed_exactly(options, widest):
+    x = np.random.default_rng(0).normal(size=(4, 64)).astype("float32")
+    y, kernel = np.empty_like(x), Kernel(scheduled(written_by_hand(OWN_LOOP, options)))
+    kernel.run(x, y)
+    assert_close(y, x / np.linalg.norm(x.astype(float), axis=-1, keepdims=True), "float32")
+    assert min(kernel.compile().accesses) == widest
+
+
+@pytest.mark.parametrize(
+    ("body", "options", "words"),
+    [
+        (SCALE, "", "before it is complete"),
+        (OWN_LOOP.replace("s[i])", "s[3 - i])"), "", "index"),
+        (OWN_LOOP.replace("y[i, j] =", "x[i, j] ="), "", "updated in place"),
+        (OWN_LOOP.replace("range(64)", "range(32)"), "", "only a part"),
+        (
+            OWN_LOOP.replace("y[i, j] =", "T.where(column < 9)\n                y[i, j] ="),
+            "",
+            "predicate",
+        ),
+        (OWN_LOOP, ", strides=(128, 1)", "contiguous"),
+        (OWN_LOOP, ", offset_factor=1", "contiguous"),
+    ],
+)
+def test_look_alikes_written_by_hand_are_declined(body, options, words):
+    assert words in str(explain(written_by_hand(body, options), TARGET))
+
+
+@pytest.mark.parametrize("rows", [("n",), (1, "n", 7), (2, 5)], ids=str)
+def test_reshapes_that_only_move_unit_axes_are_seen_through(rows):
+    rows = extents(rows)
+    x = te.placeholder((*rows, N), "float32", "x")
+    y = x * topi.reshape(topi.rsqrt(topi.sum(x * x, -1)), (*rows, 1))
+    assert explain(te.create_prim_func([x, y], index_dtype_override="int64"), TARGET)
+
+
+@pytest.mark.parametrize("kind", ["llvm", "metal", "rocm", "vulkan", "opencl"])
+def test_other_targets_are_declined(kind):
+    target = tvm.target.Target({"kind": kind, "mcpu": "gfx90a"} if kind == "rocm" else kind)
+    assert NormRule().apply(unary(l2), target, False) is None
+    assert kind in str(explain(unary(l2), target))
+
+
+def test_the_targets_thread_limit_is_kept():
+    target = {"kind": "cuda", "arch": "sm_90", "max_num_threads": 256}
+    assert explain(Spec(("n", 16384)).func(), target).threads_per_row == 256
+
+
+@pytest.mark.parametrize("op", ["rms_norm", "layer_norm"])
+def test_explain_gives_the_plan(op):
+    plan = explain(relax_norm(op, (1, "n", 4096)), TARGET)
+    assert isinstance(plan, Plan)
+    assert (plan.kind, plan.width, plan.vector, plan.keeps_row) == (op, 4096, 8, True)
+
+
+def test_in_dlights_list_it_logs_once_and_leaves_its_input_alone(caplog):
+    norm, other = relax_norm("rms_norm", ("n", 4096)), unary(topi.nn.softmax)
+    before = tvm_ffi.structural_hash(norm)
+    with TARGET, caplog.at_level(logging.INFO, "tvm_norm_rule"):
+        rules = (NormRule(), dl.gpu.GeneralReduction())
+        mod = dl.ApplyDefaultSchedule(*rules)(tvm.IRModule({"norm": norm, "other": other}))
+    assert [("shuffle" in mod[name].script()) for name in ("norm", "other")] == [True, False]
+    assert ["rms_norm of width 4096" in record.message for record in caplog.records] == [True]
+    assert tvm_ffi.structural_hash(norm) == before
+
+
+def test_an_unsupported_tvm_is_named(tmp_path):
+    (tmp_path / "tvm.py").write_text('__version__ = "0.14.0"')
+    command = [
+        sys.executable,
+        "-c",
+        f"import sys; sys.path.insert(0, {str(tmp_path)!r}); from tvm_norm_rule import NormRule",
+    ]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert "needs Apache TVM 0.25, 0.26 or 0.27; found 0.14.0" in done.stderr

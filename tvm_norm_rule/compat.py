@@ -1,0 +1,114 @@
+"""All that differs between TVM versions.
+
+mlc-llm's wheels carry a TVM from between two releases, so each difference is detected on its own
+and version numbers are never compared.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tvm
+
+_SUPPORTED = "tvm_norm_rule needs Apache TVM 0.25, 0.26 or 0.27"
+if not (hasattr(tvm, "tirx") and hasattr(tvm.tirx, "Bind")):
+    raise ImportError(f"{_SUPPORTED}; found {getattr(tvm, '__version__', 'another `tvm`')}")
+if tvm.get_global_func("tirx.PrimFunc", allow_missing=True) is None:
+    raise ImportError(f"{_SUPPORTED} with its compiler; this TVM has only the runtime")
+
+import tvm_ffi
+from tvm import relax, s_tir, tirx
+
+
+def _first(*paths: str) -> Any:
+    """The first of these attributes of `tvm` that exists."""
+    for path in paths:
+        found = tvm
+        for name in path.split("."):
+            found = getattr(found, name, None)
+        if found is not None:
+            return found
+    raise ImportError(f"{_SUPPORTED}; found {tvm.__version__}, which has no tvm.{paths[0]}")
+
+
+Expr = Any
+Buffer = Any
+
+Analyzer = _first("sym.Analyzer", "arith.Analyzer")
+iter_map_simplify = _first("sym.iter_map_simplify", "arith.iter_map_simplify")
+Call = _first("tirx.Call", "ir.Call")
+Load = _first("ir.TensorLoad", "tirx.BufferLoad")
+SBlock = _first("s_tir.SBlock", "tirx.SBlock")
+SBlockRealize = _first("s_tir.SBlockRealize", "tirx.SBlockRealize")
+Schedule = _first("s_tir.Schedule")
+RelaxConstant = _first("relax.Constant", "ir.GenericConst")
+TensorType = _first("relax.TensorStructInfo", "relax.TensorType")
+
+
+def dtype_of(expr: Expr) -> str:
+    """The type of a scalar TIR expression."""
+    return str(expr.ty.dtype if hasattr(expr, "ty") else expr.dtype)
+
+
+def loaded_buffer(load: Expr) -> Buffer:
+    return load.source if hasattr(load, "source") else load.buffer
+
+
+def buffer_params(func: tirx.PrimFunc) -> list[Buffer | None]:
+    """The buffer behind each parameter, or None for a scalar."""
+    if hasattr(tirx, "BufferType"):
+        return [p if isinstance(p.ty, tirx.BufferType) else None for p in func.params]
+    return [func.buffer_map.get(p) for p in func.params]
+
+
+def flat_view(buffer: Buffer, size: Expr) -> tuple[Buffer, tirx.Stmt]:
+    """A one-dimensional alias of `buffer`, and the statement that declares it."""
+    view = tirx.decl_buffer(
+        (size,),
+        buffer.dtype,
+        f"{buffer.name}_flat",
+        data=buffer.data,
+        data_alignment=buffer.data_alignment,
+        layout=None,
+    )
+    if hasattr(tirx, "BufferType"):
+        return view, tirx.DeclBuffer(view, data=buffer.data)
+    return view, tirx.DeclBuffer(view)
+
+
+def walk(node: Any, visit: Callable[[Any], None]) -> None:
+    """Calls `visit` on every statement and expression under a TIR node."""
+    if hasattr(tirx, "stmt_functor"):
+        tirx.stmt_functor.post_order_visit(node, visit)
+    else:
+        tvm_ffi.structural_walk(node, visit)
+
+
+def type_of(expr: relax.Expr) -> Any:
+    """The type of a Relax expression, with its shape."""
+    return expr.struct_info if hasattr(expr, "struct_info") else expr.ty
+
+
+def tensor_dtype(expr: relax.Expr) -> str:
+    dtype = type_of(expr).dtype
+    return str(getattr(dtype, "dtype", dtype))
+
+
+def constant_data(expr: relax.Expr) -> tvm.runtime.Tensor | None:
+    """The tensor in a Relax constant, or None for anything else."""
+    if not isinstance(expr, RelaxConstant):
+        return None
+    data = expr.data if RelaxConstant.__name__ == "Constant" else expr.value
+    return data if isinstance(data, tvm.runtime.Tensor) else None
+
+
+def with_args(call: relax.Call, args: Sequence[relax.Expr]) -> relax.Call:
+    """A Relax call like `call`, on other arguments."""
+    types = call.sinfo_args if hasattr(call, "sinfo_args") else call.ty_args
+    return relax.Call(call.op, list(args), call.attrs, types)
+
+
+def global_name(name: str, like: tvm.ir.GlobalVar) -> tvm.ir.GlobalVar:
+    """A new name for a function of the same type."""
+    var = tvm.ir.GlobalVar(name)
+    _first("relax.expr._update_struct_info", "relax.expr._update_type")(var, type_of(like))
+    return var
