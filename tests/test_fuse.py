@@ -1,0 +1,281 @@
+"""FuseNorms on graphs as importers spell them."""
+
+import logging
+import random
+
+import numpy as np
+import pytest
+import tvm
+import tvm_ffi
+from support.cuda import TARGET, Kernel, scheduled
+from support.graphs import launches, lower, random_arguments, run
+from support.norms import Spec, assert_close, relax_module
+from tvm import relax
+from tvm.relax import op
+
+from tvm_norm_rule import FuseNorms, compat, explain, explain_module, get_pipeline, nvrtc
+
+H = 64
+X, W, SQUARE = ((1, "n", H), "float16"), ((H,), "float16"), ((H, H), "float16")
+
+
+def f32(x):
+    return op.astype(x, "float32")
+
+
+def f16(x):
+    return op.astype(x, "float16")
+
+
+def number(value):
+    return relax.const(value, "float32")
+
+
+def mean(x):
+    return op.mean(x, [-1], keepdims=True)
+
+
+def rstd(x):
+    return op.rsqrt(mean(op.power(x, number(2))) + number(1e-6))
+
+
+def normed(x):
+    return x * rstd(x)
+
+
+def llama(x, w):
+    return w * f16(normed(f32(x)))
+
+
+def cohere(x, w):
+    x = f32(x)
+    return f16(f32(w) * ((x - (m := mean(x))) * rstd(x - m)))
+
+
+def repeated_mean(x, w):
+    x = f32(x)
+    return f16((x - mean(x)) / op.sqrt(mean((x - mean(x)) * (x - mean(x))) + number(1e-5))) * w
+
+
+def by_sum(x, w):
+    x = f32(x)
+    root = op.sqrt(number(1e-6) + op.sum(op.square(x), [2]) / number(H))
+    return f16(op.expand_dims(number(1) / root, -1) * x) * w
+
+
+def with_statistics(x, w):
+    x = f32(x)
+    m = mean(x)
+    r = op.rsqrt(op.variance(x, [-1], keepdims=True) + number(1e-5))
+    return f16((x - m) * r) * w, m, f16(r)
+
+
+def odd_exponent(x, w):
+    x = f32(x)
+    square = op.power(x, f32(relax.const([2], "int64")))
+    return f16(x * op.power(mean(square) + number(1e-6), number(-0.5))) * w
+
+
+ONE_KERNEL = {
+    "llama": llama,
+    "gemma": lambda x, w: f16(normed(f32(x)) * (number(1) + f32(w))),
+    "gpt-oss": lambda x, w: f16(f32(w) * normed(f32(x))),
+    "t5": lambda x, w: w * f16(f32(x) * rstd(f32(x))),
+    "cohere": cohere,
+    "repeated mean": repeated_mean,
+    "sum and reciprocal": by_sum,
+    "statistics": with_statistics,
+    "exponent behind a cast": odd_exponent,
+    "int8 detour": lambda x, w: llama(op.astype(x, "int8"), w),
+    "operator between casts": lambda x, w: f16(op.nn.rms_norm(f32(x), f32(w), [-1])),
+    "residual": lambda x, w: (llama(h := x + x * x, w), h),
+    "residual and operator": lambda x, w: (op.nn.rms_norm(h := x + w, w, [-1]), h),
+    "activation": lambda x, w: op.nn.silu(llama(x, w)) + x,
+    "shared input cast": lambda x, w: (w * f16(normed(wide := f32(x))), wide),
+    "two weights": lambda x, w: ((y := f16(normed(f32(x)))) * w, y + w),
+    "constant weight": lambda x, w: llama(x, f16(relax.const(np.arange(H, dtype="float32")))),
+    "broadcast": lambda x, w: (
+        f16((v := f32(x)) * op.broadcast_to(rstd(v), compat.type_of(x).shape)) * w
+    ),
+}
+
+
+def fuse_and_check(mod):
+    """The kernels after FuseNorms. Results, and a second run, must change nothing."""
+    before = tvm_ffi.structural_hash(mod)
+    fused = FuseNorms()(mod)
+    assert tvm_ffi.structural_hash(mod) == before
+    relax.analysis.well_formed(fused)
+    assert tvm_ffi.structural_equal(FuseNorms()(fused), fused)
+    stock, ours, args = lower(mod), lower(fused), random_arguments(mod)
+    assert len(launches(ours)) <= len(launches(stock))
+    for got, want in zip(run(ours, *args), run(stock, *args), strict=True):
+        assert got.dtype == want.dtype
+        np.testing.assert_array_equal(got, want)
+    return launches(ours)
+
+
+def norms(kernels):
+    return [kernel for kernel in kernels if explain(kernel, TARGET)]
+
+
+@pytest.mark.parametrize("build", ONE_KERNEL.values(), ids=ONE_KERNEL)
+def test_becomes_one_kernel_that_computes_the_same(build):
+    mod = relax_module(build, x=X, w=W)
+    (kernel,) = fuse_and_check(mod)
+    assert explain(kernel, TARGET)
+
+
+def test_the_fused_kernel_runs_as_cuda():
+    mod = relax_module(lambda x, r, w: (llama(h := x + r, w), h), x=X, r=X, w=W)
+    (kernel,) = launches(lower(FuseNorms()(mod)))
+    spec = Spec(X[0], residual=True, eps=1e-6)
+    inputs = spec.random_inputs()
+    h, y = spec.empty_outputs(inputs)
+    Kernel(scheduled(kernel)).run(*inputs.values(), h, y)
+    for got, want in zip((y, h), spec.reference(inputs)):
+        assert_close(got, want, "float16")
+
+
+def outputs_of(kernel):
+    return sum(kernel.script().count(f"T.writes({p.name}[") for p in compat.buffer_params(kernel))
+
+
+def test_a_residual_add_stays_in_the_matmul_that_takes_it_for_free():
+    mod = relax_module(lambda x, w, m: (llama(h := op.matmul(x, m) + x, w), h), x=X, w=W, m=SQUARE)
+    matmul, norm = fuse_and_check(mod)
+    assert "T_add" in matmul.script() and outputs_of(norm) == 1
+
+
+def test_a_residual_add_is_taken_when_the_matmul_cannot_take_it():
+    def build(x, w, m):
+        h = (product := op.matmul(x, m)) + x
+        return llama(h, w), h, product
+
+    _, norm = fuse_and_check(relax_module(build, x=X, w=W, m=SQUARE))
+    assert outputs_of(norm) == 2
+
+
+def test_a_weight_cast_that_is_used_elsewhere_stays_for_that_user():
+    mod = relax_module(lambda x, w: (f16(normed(f32(x)) * (wide := f32(w))), wide), x=X, w=W)
+    kernels = fuse_and_check(mod)
+    assert (len(kernels), len(norms(kernels))) == (2, 1)
+
+
+def test_two_norms_of_one_input_and_two_in_a_row():
+    def build(x, w):
+        wide = f32(x)
+        return llama(f16(normed(wide)) * w, w), f16(normed(wide * wide))
+
+    kernels = fuse_and_check(relax_module(build, x=X, w=W))
+    assert len(kernels) == len(norms(kernels)) == 3
+
+
+def test_makes_no_cycle():
+    def build(x, w, m):
+        y = llama(h := x + x, w)
+        gate = op.matmul(h, m)
+        return (y * gate) + op.matmul(y, m)
+
+    assert len(norms(fuse_and_check(relax_module(build, x=X, w=W, m=SQUARE)))) == 1
+
+
+def test_extents_that_are_expressions():
+    def build(x, w):
+        return llama(op.concat([x, x], axis=1), w)
+
+    assert len(norms(fuse_and_check(relax_module(build, x=X, w=W)))) == 1
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda x, w: op.nn.softmax(x) * w,
+        lambda x, w: op.nn.silu(op.nn.rms_norm(x, w, [-1])),
+        lambda x, w: (v := f32(x)) * op.rsqrt(op.mean(v * v, [1], keepdims=True)),
+        lambda x, w: (v := f32(x)) * op.rsqrt(mean(op.exp(v))),
+        lambda x, w: rstd(f32(x)),
+    ],
+    ids=["softmax", "one kernel already", "middle axis", "no square", "statistic only"],
+)
+def test_leaves_all_else_alone(build):
+    mod = relax_module(build, x=((2, 5, H), "float16"), w=W)
+    assert tvm_ffi.structural_equal(FuseNorms()(mod), mod)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_graphs_keep_their_results_and_gain_no_kernel(seed):
+    rng = random.Random(seed)
+
+    def build(x, w, m):
+        flip = lambda a: op.flip(a, -1)  # noqa: E731
+        steps = [
+            lambda a, b: llama(a, w),
+            lambda a, b: cohere(a, flip(w)),
+            lambda a, b: by_sum(a, w) * flip(b),
+            lambda a, b: op.nn.rms_norm(a, w, [-1]),
+            lambda a, b: f16((v := f32(a)) * (r := rstd(v))) + f16(r) * b,
+            lambda a, b: a + b,
+            lambda a, b: a + b,
+            lambda a, b: op.nn.relu(a) * w,
+            lambda a, b: op.matmul(a, m) * relax.const(0.1, "float16"),
+            lambda a, b: flip(a),
+        ]
+        values = [x]
+        for _ in range(9):
+            values.append(rng.choice(steps)(rng.choice(values[-2:]), rng.choice(values)))
+        return values[-1], rng.choice(values[1:-1])
+
+    assert fuse_and_check(relax_module(build, x=X, w=W, m=SQUARE))
+
+
+def test_logs_one_line_for_each_rewrite(caplog):
+    with caplog.at_level(logging.INFO, "tvm_norm_rule"):
+        FuseNorms()(relax_module(lambda x, w: cohere(llama(x, w), w), x=X, w=W))
+    assert [record.message.split()[-2] for record in caplog.records] == ["rms_norm", "layer_norm"]
+
+
+def test_bfloat16_layer_norm_compiles():
+    spec = Spec(("n", H), "bfloat16", centre=True, bias=True)
+    affine = ((H,), "bfloat16")
+    mod = relax_module(
+        lambda *a: op.nn.layer_norm(*a, [-1]), x=(spec.shape, "bfloat16"), w=affine, b=affine
+    )
+    (kernel,) = launches(lower(FuseNorms()(mod)))
+    spec.check(Kernel(scheduled(kernel)))
+
+
+def test_bfloat16_layer_norm_over_a_middle_axis_compiles():
+    affine = ((5,), "bfloat16")
+    mod = relax_module(
+        lambda *a: op.nn.layer_norm(*a, [1]), x=((2, 5, 3), "bfloat16"), w=affine, b=affine
+    )
+    args = random_arguments(mod)
+    x, w, b = (array.astype(float) for array in args)
+    want = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5) * w[
+        :, None
+    ] + b[:, None]
+    assert_close(run(lower(FuseNorms()(mod)), *args)[0], want, "bfloat16")
+
+
+def test_get_pipeline_compiles_a_model_with_the_rules_kernel():
+    mod = relax_module(lambda x, w, m: op.matmul(llama(x, w), m), x=X, w=W, m=SQUARE)
+    arch = str(TARGET.attrs["arch"])
+    with nvrtc.compiling_for(arch):
+        built = tvm.compile(mod, TARGET, relax_pipeline=get_pipeline(TARGET))
+    ptx = nvrtc.compile_cuda(built.mod.imports[0].imports[0].inspect_source("cuda"), arch).ptx
+    assert ptx.count(".entry") == 2 and "fused_rms_norm" in ptx and "shfl.sync.bfly" in ptx
+
+
+def test_explain_module_names_what_is_taken_and_what_is_not():
+    def build(x, w):
+        return op.matmul(llama(x, w), w), op.nn.layer_norm(
+            x, *[op.strided_slice(w, [0], [0], [5])] * 2, [1]
+        )
+
+    verdicts = explain_module(relax_module(build, x=((2, 5, H), "float16"), w=W), TARGET)
+    assert {name: bool(verdict) for name, verdict in verdicts.items()} == {
+        "fused_rms_norm": True,
+        "layer_norm": False,
+    }
+    assert "trailing" in str(verdicts["layer_norm"])

@@ -1,0 +1,107 @@
+"""Lowers a region's own operations to one PrimFunc, and calls that in their place."""
+
+import tvm_ffi
+from tvm import relax, tirx
+
+from .. import compat
+from ..match import match
+from ..norm import Refusal
+from .graph import Region, extent_key, shape_of
+from .stock import OPAQUE, op_name
+
+# LegalizeOps writes a scalar operand of these into the TIR. Any other constant is an argument.
+_TAKE_SCALARS = ("add", "subtract", "multiply", "divide", "power", "maximum", "minimum")
+
+
+class Outliner:
+    def __init__(self, builder: relax.BlockBuilder) -> None:
+        self._builder = builder
+        self._lowered: dict[object, tuple[relax.GlobalVar, str] | None] = {}
+
+    def outline(self, region: Region) -> str | None:
+        """Sets `region.bindings` and gives the kind of norm, or None if NormRule would decline."""
+        func, inputs = _as_function(region)
+        key = tvm_ffi.StructuralKey(func)
+        if key not in self._lowered:
+            self._lowered[key] = self._lower(func)
+        if (lowered := self._lowered[key]) is None:
+            return None
+        callee, kind = lowered
+        results = [node.binding.var for node in region.outputs]
+        types = [compat.type_of(var) for var in results]
+        call = self._builder.normalize(relax.call_tir(callee, relax.Tuple(inputs), types))
+        if len(results) == 1:
+            region.bindings = [relax.VarBinding(results[0], call)]
+        else:
+            both = relax.DataflowVar(kind, compat.type_of(call))
+            items = (
+                self._builder.normalize(relax.TupleGetItem(both, i)) for i in range(len(results))
+            )
+            region.bindings = [relax.VarBinding(both, call), *map(relax.VarBinding, results, items)]
+        return kind
+
+    def _lower(self, func: relax.Function) -> tuple[relax.GlobalVar, str] | None:
+        builder = relax.BlockBuilder()
+        group = builder.add_func(func, "group")
+        params = [relax.Var("arg", compat.type_of(param)) for param in func.params]
+        with builder.function("main", params):
+            builder.emit_func_output(relax.Call(group, params))
+        lowered = relax.transform.FuseTIR()(relax.transform.LegalizeOps()(builder.get()))["group"]
+        norm = match(lowered)
+        if isinstance(norm, Refusal):
+            return None
+        # Opaque, so that FuseOps adds nothing that the rule might not take.
+        kernel = lowered.with_attr("op_pattern", OPAQUE)
+        return self._builder.add_func(kernel, f"fused_{norm.kind}"), norm.kind
+
+
+def _as_function(region: Region) -> tuple[relax.Function, list[relax.Expr]]:
+    """The region as a function, and what to call it on."""
+    # A variable for each symbolic extent: the function could not work out n from a tensor of 4 * n.
+    extents: dict[object, tirx.Var] = {}
+
+    def own_shape(keys: tuple) -> list:
+        fresh = [key for key in keys if not isinstance(key, int) and key not in extents]
+        for key in dict.fromkeys(fresh):
+            extents[key] = tirx.Var(f"n{len(extents)}", "int64")
+        return [extents.get(key, key) for key in keys]
+
+    inner: dict[relax.Expr, relax.Var] = {}
+    bound = {node.binding.var for node in region.nodes}
+    for node in region.nodes:
+        for arg in node.binding.value.args:
+            shape = shape_of(arg)
+            if (
+                shape is None
+                or arg in bound
+                or arg in inner
+                or _is_inlined(arg, node.binding.value)
+            ):
+                continue
+            kind = compat.TensorType(own_shape(shape), compat.tensor_dtype(arg))
+            inner[arg] = relax.Var(f"input{len(inner)}", kind)
+    inputs = list(inner)
+
+    def own(arg: relax.Expr, call: relax.Call) -> relax.Expr:
+        if isinstance(arg, relax.ShapeExpr):
+            return relax.ShapeExpr(own_shape(tuple(map(extent_key, arg.values))))
+        return arg if _is_inlined(arg, call) else inner.get(arg, arg)
+
+    builder = relax.BlockBuilder()
+    with builder.function("group", list(inner.values()), {"Primitive": True}, private=True):
+        with builder.dataflow():
+            outputs = region.outputs
+            for node in region.nodes:
+                call = node.binding.value
+                emit = builder.emit_output if node in outputs else builder.emit
+                inner[node.binding.var] = emit(
+                    compat.with_args(call, [own(a, call) for a in call.args])
+                )
+        results = [inner[node.binding.var] for node in outputs]
+        builder.emit_func_output(results if len(results) > 1 else results[0])
+    return builder.get()["group"], inputs
+
+
+def _is_inlined(arg: relax.Expr, call: relax.Call) -> bool:
+    data = compat.constant_data(arg)
+    return data is not None and not data.shape and op_name(call) in _TAKE_SCALARS

@@ -1,0 +1,69 @@
+"""Asks TVM's own passes which kernels a graph would become without FuseNorms."""
+
+from collections.abc import Callable
+
+import tvm
+from tvm import relax
+
+from .. import compat
+
+BROADCAST, OPAQUE = 1, 8  # of TVM's OpPatternKind
+
+
+def op_name(expr: relax.Expr) -> str:
+    """The operator that `expr` calls, such as "add" or "nn.rms_norm", or else ""."""
+    is_op = isinstance(expr, relax.Call) and isinstance(expr.op, tvm.ir.Op)
+    return expr.op.name.removeprefix("relax.") if is_op else ""
+
+
+def map_dataflow_blocks(
+    func: relax.Function, rewrite: Callable[[relax.DataflowBlock], relax.DataflowBlock]
+) -> relax.Function:
+    @relax.expr_functor.mutator
+    class Mapper(relax.PyExprMutator):
+        def visit_dataflow_block_(self, block: relax.DataflowBlock) -> relax.DataflowBlock:
+            return rewrite(block)
+
+    return Mapper().visit_expr(func)
+
+
+class StockFusion:
+    """For each bound variable that becomes TIR, its fusion pattern and the kernel it lands in."""
+
+    def __init__(self, mod: tvm.IRModule) -> None:
+        self.pattern: dict[relax.Var, int] = {}
+        self.kernel: dict[relax.Var, object] = {}
+        self._tagged: dict[str, relax.Var] = {}
+        legal = relax.transform.AnnotateTIROpPattern()(relax.transform.LegalizeOps()(mod))
+        for name, func in legal.functions_items():
+            if isinstance(func, relax.Function):
+                legal[name] = map_dataflow_blocks(func, lambda block: self._tag(block, legal))
+        for name, func in relax.transform.FuseOps()(legal).functions_items():
+            if isinstance(func, relax.Function):
+                self._read_group(name.name_hint, func)
+
+    def _tag(self, block: relax.DataflowBlock, mod: tvm.IRModule) -> relax.DataflowBlock:
+        """FuseOps renames variables, so each call is given a callee whose name is its own."""
+        bindings = []
+        for binding in block.bindings:
+            call = binding.value
+            if isinstance(binding, relax.VarBinding) and op_name(call) == "call_tir":
+                callee, tag = mod[call.args[0]], f"tag{len(self._tagged)}"
+                self._tagged[tag] = binding.var
+                self.pattern[binding.var] = int(callee.attrs.get("op_pattern", OPAQUE))
+                name = compat.global_name(tag, like=call.args[0])
+                mod[name] = callee
+                binding = relax.VarBinding(
+                    binding.var, compat.with_args(call, [name, *call.args[1:]])
+                )
+            bindings.append(binding)
+        return relax.DataflowBlock(bindings)
+
+    def _read_group(self, name: str, func: relax.Function) -> None:
+        is_group = bool(func.attrs.get("Primitive"))
+
+        def visit(expr: relax.Expr) -> None:
+            if op_name(expr) == "call_tir" and (tag := expr.args[0].name_hint) in self._tagged:
+                self.kernel[self._tagged[tag]] = name if is_group else tag
+
+        relax.analysis.post_order_visit(func, visit)
