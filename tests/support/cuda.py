@@ -15,9 +15,10 @@ import tvm
 import tvm_ffi
 
 from tvm_norm_rule import NormRule, nvrtc
+from tvm_norm_rule.profile.machine import default_arch, find_machine
 
 HERE = Path(__file__).parent
-HAS_GPU = tvm.cuda().exist
+HAS_GPU = not isinstance(find_machine("cuda"), str)
 DL_CUDA = 2
 
 
@@ -25,7 +26,7 @@ def cuda_target(arch="sm_90"):
     return tvm.target.Target({"kind": "cuda", "arch": arch}, host="llvm")
 
 
-TARGET = cuda_target("sm_" + tvm.cuda().compute_version.replace(".", "") if HAS_GPU else "sm_90")
+TARGET = cuda_target(default_arch())
 
 
 class KernelFault(Exception):

@@ -1,0 +1,36 @@
+"""Per-kernel time, memory and bandwidth. `python -m tvm_norm_rule.profile --help` says how."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any
+
+from .records import Profile, ProfileError, read_profile
+
+__all__ = ["Profile", "ProfileError", "profile_module", "read_profile"]
+
+
+def profile_module(
+    mod: Any, target: Any = "cuda", sizes: Mapping[str, int] | None = None
+) -> list[dict[str, Any]]:
+    """One row for each distinct kernel that the Relax functions of `mod` call.
+
+    `target` is "cuda", "llvm" or a Target of either kind, and `sizes` gives each symbolic extent
+    a value, by name. A row has `function`, `name`, `time_ms`, `count`, `total_ms`, `percent`,
+    `memory_mib`, `bandwidth_gbs`, `shape` and `error`. With no GPU the times are None.
+    """
+    # Imported here because a machine that only replays bundles has no compiler.
+    from tvm.target import Target
+
+    from .build import Builder
+    from .machine import find_machine
+    from .measure import measure
+    from .rows import kernel_rows
+
+    is_kind = isinstance(target, str) and target in ("cuda", "llvm")
+    machine = find_machine(target if is_kind else Target(target).kind.name)
+    with closing(Builder.for_kind(target) if is_kind else Builder(target)) as builder:
+        profile = builder.profile(
+            "module", builder.module_kernels(mod, sizes or {}, not isinstance(machine, str))
+        )
+    measure(profile, builder.libraries.__getitem__, machine)
+    return [row for phase in profile.phases for row in kernel_rows(profile, phase)]

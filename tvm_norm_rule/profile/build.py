@@ -1,0 +1,226 @@
+"""Compiles kernels, each into a library of its own so that one failure costs one row."""
+
+import logging
+import math
+import platform
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, replace
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.s_tir import dlight as dl
+from tvm.target import Target
+
+from .. import nvrtc
+from ..match import match
+from ..pipeline import stock_passes, to_unscheduled_kernels
+from ..rule import NormRule
+from . import floors
+from .calls import KernelCall, kernel_calls
+from .machine import default_arch
+from .records import (
+    COPY,
+    EMPTY,
+    RULE,
+    STOCK,
+    Argument,
+    Kernel,
+    Profile,
+    ProfileError,
+    Step,
+    Variant,
+    first_line,
+)
+from .traffic import traffic
+
+logger = logging.getLogger(__package__)
+# No finer than F16C, so that a bundle runs on another machine.
+HOST = Target({"kind": "llvm", "mattr": ["+f16c"]} if platform.machine() == "x86_64" else "llvm")
+
+
+class Builder:
+    def __init__(self, target: Target | dict | str) -> None:
+        target = Target(target)
+        if target.kind.name not in ("cuda", "llvm"):
+            raise ProfileError(f"the target must be cuda or llvm, not {target.kind.name}")
+        self.target, self.on_gpu = target, target.kind.name == "cuda"
+        self.arch = str(target.attrs["arch"]) if self.on_gpu else None
+        self.libraries: dict[str, tvm.runtime.Module] = {}
+        self._names: dict[tuple, str | Exception] = {}
+        self._no_nvrtc = nvrtc.unavailable() if self.on_gpu else None
+        if (
+            self.on_gpu
+            and not self._no_nvrtc
+            and str(self.arch).rstrip("af") not in nvrtc.architectures()
+        ):
+            raise ProfileError(
+                f"NVRTC cannot compile for {self.arch}, only for {', '.join(nvrtc.architectures())}"
+            )
+        # NVRTC takes a second a kernel and releases the GIL, so it runs beside TVM.
+        self._pool = ThreadPoolExecutor(2)
+        self._compiled: dict[str, Future[nvrtc.Compiled]] = {}
+        self._counted: list[Variant] = []
+
+    @staticmethod
+    def for_kind(kind: str, arch: str | None = None) -> "Builder":
+        if kind == "llvm":
+            return Builder(HOST)
+        # Every architecture grants a block this much; dlight warns if it is not told.
+        cuda = {"kind": kind, "arch": arch or default_arch(), "max_shared_memory_per_block": 49152}
+        return Builder(Target(cuda, HOST))
+
+    def close(self) -> None:
+        """Drops what NVRTC has not begun, so that an interrupted run ends at once."""
+        self._pool.shutdown(cancel_futures=True)
+
+    def module_kernels(
+        self, mod: tvm.IRModule, sizes: Mapping[str, int], will_run: bool
+    ) -> list[Kernel]:
+        """Unless they `will_run`, only norms are built: a tensor-core matmul takes half a minute."""
+        lowered = to_unscheduled_kernels(mod, self.target, stock_passes(self.target))
+        calls, kernels = kernel_calls(lowered, sizes), []
+        for index, call in enumerate(calls, 1):
+            logger.info("compiling %d/%d: %s %s", index, len(calls), call.phase, call.name)
+            kernels.append(self._kernel(call, will_run))
+        return kernels
+
+    def _kernel(self, call: KernelCall, will_run: bool) -> Kernel:
+        if call.func is None:
+            outside = Variant(STOCK, error="a call into a library, which is not profiled")
+            return Kernel(call.phase, call.name, call.count, 0, [], [outside])
+        touched = traffic(call.func, call.arguments)
+        # Random indices would reach outside their table.
+        arguments = [
+            replace(a, role="index")
+            if touched.has_look_up and a.role == "input" and "int" in a.dtype
+            else a
+            for a in call.arguments
+        ]
+        kernel = Kernel(call.phase, call.name, call.count, touched.bytes, arguments, [])
+        steps = [(call.func, range(len(arguments)))]
+        if call.func.attrs.get("tirx.is_scheduled") or not match(call.func):
+            return replace(
+                kernel, variants=[self.variant(STOCK, steps) if will_run else Variant(STOCK)]
+            )
+        variants = [
+            self.variant(RULE, steps, NormRule(), counted=True),
+            self.variant(STOCK, steps, counted=True),
+        ]
+        return replace(
+            kernel,
+            variants=variants + self.floors(touched.bytes),
+            reference=self.reference(call.func),
+        )
+
+    def variant(
+        self,
+        name: str,
+        steps: Sequence[tuple[tirx.PrimFunc, Iterable[int]]],
+        rule: dl.ScheduleRule | None = None,
+        counted: bool = False,
+        insist: bool = False,
+    ) -> Variant:
+        """The default list schedules `steps`. `rule` is tried first on the last, or must take it."""
+        try:
+            built = []
+            for at, (func, positions) in enumerate(steps, 1):
+                is_last = at == len(steps)
+                library = self._library(
+                    func, self.target, rule if is_last else None, insist and is_last
+                )
+                built.append(Step(library, list(positions)))
+        except Exception as error:  # whatever TVM raises belongs in this kernel's row
+            return Variant(name, error=first_line(error))
+        variant = Variant(name, built)
+        if counted and self.on_gpu and not self._no_nvrtc:
+            self._counted.append(variant)
+            for step in built:
+                self.compiled(step.library)
+        return variant
+
+    def floors(self, size: int) -> list[Variant]:
+        shape = [max(math.ceil(size / 2 / floors.VECTOR_BYTES), 1), floors.WORDS_PER_VECTOR]
+        tensors = [Argument(shape, "uint32", role) for role in ("input", "output")]
+        copy, empty = (
+            make(self.on_gpu).with_attr("tirx.is_scheduled", True)
+            for make in (floors.copy_kernel, floors.empty_kernel)
+        )
+        return [
+            replace(self.variant(COPY, [(copy, (0, 1))]), arguments=tensors),
+            replace(
+                self.variant(EMPTY, [(empty, (0,))]), arguments=[Argument([1], "uint32", "output")]
+            ),
+        ]
+
+    def reference(self, func: tirx.PrimFunc) -> str:
+        return self._library(func, HOST, None, False)
+
+    def _library(
+        self, func: tirx.PrimFunc, target: Target, rule: dl.ScheduleRule | None, insist: bool
+    ) -> str:
+        func = func.without_attr("target").with_attr("global_symbol", "main")
+        rule = rule if target.kind.name == "cuda" else None
+        key = (tvm_ffi.StructuralKey(func), str(target), type(rule), insist)
+        if key not in self._names:
+            self._names[key] = name = f"kernel{len(self._names)}"
+            try:
+                self.libraries[name] = self._build(
+                    tvm.IRModule({"main": func}), target, rule, insist
+                )
+            except Exception as error:
+                self._names[key] = error  # the sweep asks again for each number of rows
+        if isinstance(found := self._names[key], Exception):
+            raise found
+        return found
+
+    def _build(
+        self, mod: tvm.IRModule, target: Target, rule: dl.ScheduleRule | None, insist: bool
+    ) -> Any:
+        passes = [dl.ApplyDefaultSchedule(rule)] if rule else []
+        if target.kind.name == "cuda" and not insist:
+            passes += [
+                step for step in stock_passes(target) if step.info.name == "ApplyDefaultSchedule"
+            ]
+        with target, nvrtc.compiling_for(str(self.arch)):
+            return tvm.tirx.build(tvm.transform.Sequential(passes)(mod), target)
+
+    def source(self, library: str) -> str | None:
+        """The CUDA in a library, if any."""
+        imports = self.libraries[library].imports
+        return str(imports[0].inspect_source("cuda")) if imports else None
+
+    def compiled(self, library: str) -> Future[nvrtc.Compiled]:
+        if library not in self._compiled:
+            self._compiled[library] = self._pool.submit(
+                nvrtc.compile_cuda, str(self.source(library)), str(self.arch)
+            )
+        return self._compiled[library]
+
+    def profile(self, title: str, kernels: list[Kernel]) -> Profile:
+        """The kernels as a profile with nothing timed yet, once NVRTC has finished with them."""
+        for variant in self._counted:
+            try:
+                counts = [self.compiled(step.library).result().counts for step in variant.steps]
+                variant.code = asdict(replace(counts[-1], launches=sum(c.launches for c in counts)))
+            except nvrtc.CompileError as error:
+                variant.error = str(error)
+        profile = Profile(title, self.target.kind.name, self.arch, kernels)
+        profile.environment["compiled with"] = f"TVM {tvm.__version__}"
+        if self._no_nvrtc:
+            profile.notes.append(f"Compiled code was not counted: {self._no_nvrtc}.")
+        elif self.on_gpu:
+            profile.environment["compiled with"] += f" and NVRTC {nvrtc.version()} for {self.arch}"
+        else:
+            profile.notes.append(
+                "NormRule is for CUDA only. On the CPU it and stock are the same unscheduled code."
+            )
+        return profile
+
+    def cubins(self) -> dict[str, bytes]:
+        """Machine code for each CUDA source that compiles, so that a bundle needs no NVRTC."""
+        sources = {} if self._no_nvrtc else {n: s for n in self.libraries if (s := self.source(n))}
+        jobs = {source: self.compiled(name) for name, source in sources.items()}
+        return {source: job.result().cubin for source, job in jobs.items() if not job.exception()}

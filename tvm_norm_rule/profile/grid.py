@@ -1,0 +1,27 @@
+"""The points of the norm sweep."""
+
+import itertools
+from dataclasses import dataclass
+
+from .records import Case
+
+OPS = ("rms_norm", "layer_norm", "add_rms_norm")
+DTYPES = ("float16", "bfloat16", "float32")
+EPS = 1e-5
+
+
+@dataclass(frozen=True)
+class Grid:
+    ops: tuple[str, ...] = OPS
+    dtypes: tuple[str, ...] = ("float16", "bfloat16")
+    widths: tuple[int, ...] = (128, 768, 2880, 4096, 8192, 16384)
+    rows: tuple[int, ...] = (1, 6, 32, 512, 8192, 32768)
+
+    @property
+    def cases(self) -> list[Case]:
+        points = itertools.product(self.ops, self.dtypes, self.widths, self.rows)
+        return [Case(op, dtype, rows, width) for op, dtype, width, rows in points]
+
+
+# Few enough that torch.compile, which compiles for each case, leaves it within five minutes.
+QUICK = Grid(dtypes=("float16",), widths=(128, 4096), rows=(1, 8192))

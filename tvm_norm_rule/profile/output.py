@@ -1,0 +1,38 @@
+"""Writes files so that a failed or interrupted run leaves the old one whole."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from .records import ProfileError
+
+
+def check_writable(path: Path) -> None:
+    if path.is_dir() or (path.exists() and not os.access(path, os.W_OK)):
+        raise ProfileError(
+            f"cannot write {path}: it is {'a folder' if path.is_dir() else 'read-only'}"
+        )
+    if not is_stream(path):
+        try:
+            tempfile.TemporaryFile(dir=path.resolve().parent).close()
+        except OSError as error:
+            raise ProfileError(f"cannot write {path}: {error.strerror}") from error
+
+
+def is_stream(path: Path) -> bool:
+    """Such as /dev/stdout or a pipe, which must be written to and not replaced."""
+    return path.exists() and not path.is_file()
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    if is_stream(path):
+        path.write_bytes(data)
+        return
+    path = path.resolve()
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        draft = Path(scratch) / path.name
+        draft.write_bytes(data)
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)

@@ -1,0 +1,109 @@
+"""Times variants against one another: warmed up by time, interleaved, as median and spread."""
+
+import itertools
+import logging
+import math
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+
+import numpy as np
+
+from . import cuda_graph, tensors
+from .machine import Machine
+from .records import Argument, Timing
+from .runners import Runner
+
+logger = logging.getLogger(__package__)
+
+WARM_UP_SECONDS = 0.025
+# A sample is long enough that starting and stopping its clock is under 1% of it.
+SAMPLE_SECONDS = 0.002
+MOST_CALLS = 256
+MOST_SAMPLES, FEWEST_SAMPLES = 15, 3
+SAMPLING_SECONDS = 1.0  # for a variant, unless its fewest samples take longer
+# Three times the cache leaves nothing of a tensor in it, whatever the replacement policy.
+CACHE_FACTOR = 3
+
+Sampler = Callable[[], float]  # seconds for one batch of calls
+
+
+class Stopwatch:
+    def __init__(self, machine: Machine, cold: bool) -> None:
+        self._machine, self._device, self._cold = machine, machine.device, cold
+        self._rotation = CACHE_FACTOR * machine.cache_bytes if cold else 0
+        half = Argument([self._rotation // 8], "uint32", "input")
+        self._scratch = tensors.allocate([half, half], self._device) if cold else []
+
+    def sets_for(self, size: int) -> int:
+        """How many copies of tensors of `size` bytes the calls of a sample rotate through."""
+        return max(min(math.ceil(self._rotation / max(size, 1)), MOST_CALLS), 1)
+
+    def compare(self, runners: dict[str, Runner], rotates: bool = True) -> dict[str, Timing]:
+        """Unless it `rotates`, a call touches too little to push other sets out of the cache."""
+        seconds = {name: self._warm_up(runner) for name, runner in runners.items()}
+        batches = {}
+        for name, runner in runners.items():
+            most = MOST_CALLS if rotates or not self._cold else len(runner.calls)
+            count = min(math.ceil(SAMPLE_SECONDS / seconds[name]), most)
+            batches[name] = list(itertools.islice(itertools.cycle(runner.calls), count))
+        affordable = int(SAMPLING_SECONDS / max(seconds.values(), default=1))
+        samples: dict[str, list[float]] = {name: [] for name in runners}
+        with ExitStack() as cleanup:
+            method, samplers = self._samplers(runners, batches, cleanup)
+            for _ in range(max(min(affordable, MOST_SAMPLES), FEWEST_SAMPLES)):
+                for name, sampler in samplers.items():
+                    if self._cold:
+                        self._scratch[0].copyto(self._scratch[1])
+                    samples[name].append(sampler() / len(batches[name]))
+        return {name: _summary(values, method) for name, values in samples.items()}
+
+    def _warm_up(self, runner: Runner) -> float:
+        """Gives a first figure for the seconds of a call."""
+        calls, spent = 0, 0.0
+        while spent < WARM_UP_SECONDS:
+            batch = runner.calls[:1] * max(calls, 1)
+            calls, spent = calls + len(batch), spent + self._wall_clock(batch)
+        return spent / calls
+
+    def _wall_clock(self, batch: list[Callable[[], object]]) -> float:
+        self._device.sync()
+        start = time.perf_counter()
+        for call in batch:
+            call()
+        self._device.sync()
+        return time.perf_counter() - start
+
+    def _samplers(
+        self, runners: dict[str, Runner], batches: dict[str, list], cleanup: ExitStack
+    ) -> tuple[str, dict[str, Sampler]]:
+        """One method for all variants, so that their times compare."""
+        cache = f"{'cold' if self._cold else 'warm'} cache"
+        if not self._machine.is_gpu:
+            return f"wall clock, {cache}", {
+                n: partial(self._wall_clock, b) for n, b in batches.items()
+            }
+        try:
+            graphs = {
+                n: cuda_graph.capture(b, runners[n].on_stream, cleanup) for n, b in batches.items()
+            }
+            return f"CUDA graph replay, {cache}", graphs
+        except cuda_graph.CaptureFailed as error:
+            method = (
+                f"time_evaluator, launch cost included, warm cache (graph capture failed: {error})"
+            )
+        logger.warning("using %s", method)
+        return method, {
+            n: partial(self._with_launch_cost, runners[n], len(b)) for n, b in batches.items()
+        }
+
+    def _with_launch_cost(self, runner: Runner, count: int) -> float:
+        if runner.time_evaluator is None:  # a peer is no TVM module
+            return self._wall_clock(runner.calls[:1] * count)
+        return runner.time_evaluator(count) * count
+
+
+def _summary(seconds: list[float], method: str) -> Timing:
+    low, median, high = map(float, np.percentile(seconds, (25, 50, 75)))
+    return Timing(median * 1e6, (high - low) / median, method)
