@@ -1,0 +1,191 @@
+"""NormRule for mlc-llm builds, without editing mlc-llm.
+
+    python -m tvm_norm_rule.mlc compile ./mlc-chat-config.json --opt "norm_rule=1" -o model.so
+
+From Python, run the build inside `with norm_rule():`.
+"""
+
+import importlib
+import importlib.util
+import itertools
+import runpy
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import tvm
+import tvm_ffi
+
+__all__ = ["MlcError", "main", "norm_rule"]
+
+FLAG = "norm_rule"
+PIPELINE = "mlc_llm"
+# It makes scalar kernels that are already scheduled, so no rule sees them. FuseNorms replaces it.
+REPLACED_PASS = "FuseAddRMSNorm"
+# The first to schedule anything. ApplyDefaultSchedule is no anchor, as it runs once a function.
+FIRST_SCHEDULING_PASS = "LowBatchGemvSpecialize"
+_MOVED = "this mlc-llm is not one that tvm_norm_rule can hook into"
+
+
+@tvm_ffi.register_error  # or it leaves a pass as a plain RuntimeError
+class MlcError(RuntimeError):
+    """The rule cannot be applied to this build."""
+
+
+@contextmanager
+def norm_rule() -> Iterator[None]:
+    """Within it, mlc-llm's CUDA builds use the rule. At the end it prints a line for each."""
+    pipelines = _pipelines()
+    original = pipelines[PIPELINE]
+    if getattr(original, "has_norm_rule", False):
+        yield
+        return
+    reports: list[str] = []
+
+    def hooked(*args: Any, **kwargs: Any) -> tvm.transform.Pass:
+        return _with_rule(
+            original(*args, **kwargs),
+            kwargs.get("target", args[0] if args else None),
+            reports.append,
+        )
+
+    hooked.has_norm_rule = True  # type: ignore[attr-defined]
+    pipelines[PIPELINE] = hooked
+    try:
+        yield
+    finally:
+        pipelines[PIPELINE] = original
+    for report in reports or ["not applied, as mlc-llm built nothing in this process"]:
+        print(f"{FLAG}: {report}", file=sys.stderr)
+
+
+def _pipelines() -> dict[str, Callable]:
+    from .compat import relax
+
+    pipelines = relax.pipeline.PIPELINE_MAP
+    if PIPELINE not in pipelines:
+        _require_mlc_llm()
+        try:
+            importlib.import_module("mlc_llm.compiler_pass")
+        except ImportError as error:
+            raise MlcError(f"{_MOVED}: {error}") from error
+    if PIPELINE not in pipelines:
+        raise MlcError(f"{_MOVED}: it registers no Relax pipeline named {PIPELINE!r}")
+    return pipelines
+
+
+def _require_mlc_llm() -> None:
+    if "mlc_llm" not in sys.modules and importlib.util.find_spec("mlc_llm") is None:
+        raise MlcError("mlc-llm is not installed; see https://llm.mlc.ai/docs/install/mlc_llm")
+
+
+def _with_rule(
+    pipeline: tvm.transform.Pass, target: Any, report: Callable[[str], None]
+) -> tvm.transform.Pass:
+    @tvm.transform.module_pass(opt_level=0, name="MlcPipelineWithNormRule")
+    def run(mod: tvm.IRModule, context: tvm.transform.PassContext) -> tvm.IRModule:
+        device = target or tvm.target.Target.current(allow_none=False)
+        if device.kind.name != "cuda":
+            report(f"not applied, as the target is {device.kind.name} and the rule is for CUDA")
+            return pipeline(mod)
+        # mlc-llm opens a PassContext of its own, and an outer one's instruments are never called.
+        seen: list[str] = []
+        instruments = list(context.instruments)
+        context.override_instruments([*instruments, _hook(device, seen, report)])
+        try:
+            mod = pipeline(mod.clone())
+        finally:
+            context.override_instruments(instruments)
+        _require_seen(FIRST_SCHEDULING_PASS, seen)
+        return mod
+
+    return run
+
+
+def _hook(target: tvm.target.Target, seen: list[str], report: Callable[[str], None]) -> Any:
+    from tvm.s_tir import dlight as dl
+
+    from .fuse import FuseNorms
+    from .pipeline import explain_kernels
+    from .rule import NormRule
+
+    @tvm.ir.instrument.pass_instrument
+    class Hook:
+        """An instrument cannot return a module, so it changes the one in flight."""
+
+        def should_run(self, mod: tvm.IRModule, info: Any) -> bool:
+            seen.append(info.name)
+            if info.name == REPLACED_PASS:
+                mod.update(tvm.transform.Sequential([FuseNorms()])(mod))
+            elif info.name == FIRST_SCHEDULING_PASS:
+                _require_seen(REPLACED_PASS, seen)
+                report(_summary(explain_kernels(mod, target)))
+                with target:
+                    mod.update(dl.ApplyDefaultSchedule(NormRule())(mod))
+            return bool(info.name != REPLACED_PASS)
+
+    return Hook()
+
+
+def _require_seen(name: str, seen: list[str]) -> None:
+    if name not in seen:
+        raise MlcError(f"{_MOVED}: its pipeline did not run a pass named {name} where expected")
+
+
+def _summary(verdicts: dict[str, Any]) -> str:
+    declined = [f"{name} ({verdict})" for name, verdict in verdicts.items() if not verdict]
+    taken = len(verdicts) - len(declined)
+    kernels = "kernel" if taken == 1 else "kernels"
+    return f"{taken} norm {kernels} taken; declined: {', '.join(declined) or 'none'}"
+
+
+def _split_flag(argv: list[str]) -> tuple[bool, list[str]]:
+    """Whether the rule is asked for, and mlc-llm's own arguments."""
+    enabled, rest, words = False, [], iter(argv)
+    for word in words:
+        option, equals, value = word.partition("=")
+        if option not in ("--opt", "--op"):  # argparse takes any unambiguous prefix
+            rest.append(word)
+            continue
+        given = [word] if equals else [word, *itertools.islice(words, 1)]
+        items = (value if equals else "".join(given[1:])).split(";")
+        ours = [item for item in items if item.partition("=")[0].strip() == FLAG]
+        for item in ours:
+            setting = item.partition("=")[2].strip()
+            if setting not in ("0", "1"):
+                raise MlcError(f"--opt takes {FLAG}=0 or {FLAG}=1, not {item.strip()!r}")
+            enabled = setting == "1"
+        others = ";".join(item.strip() for item in items if item.strip() and item not in ours)
+        # Even an empty --opt turns mlc-llm's default optimisations off, so a lone flag leaves none.
+        rest += given if not ours else [option, others] if others else []
+    return enabled, rest
+
+
+def main(argv: list[str] | None = None) -> int:
+    """mlc-llm's command line, with `norm_rule=0|1` among the `--opt` settings."""
+    own_argv = sys.argv
+    try:
+        enabled, rest = _split_flag(sys.argv[1:] if argv is None else argv)
+        _require_mlc_llm()
+        sys.argv = ["mlc_llm", *rest]
+        with norm_rule() if enabled else nullcontext():
+            _run_mlc_llm()
+    except MlcError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    finally:
+        sys.argv = own_argv
+    return 0
+
+
+def _run_mlc_llm() -> None:
+    try:
+        runpy.run_module("mlc_llm", run_name="__main__")
+    except SystemExit as leaving:
+        if leaving.code:  # after a clean exit there is still the report to print
+            raise
+
+
+if __name__ == "__main__":
+    sys.exit(main())
