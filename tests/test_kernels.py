@@ -186,7 +186,7 @@ def test_every_tunable_candidate_is_right_and_the_default_is_first(width):
 
 
 def test_broadcast_operands_and_a_scalar_epsilon():
-    """A scale for each batch, a weight on one of two normalised axes, a mask, and eps at run time."""
+    """A scale for each batch, a weight on one of two summed axes, a mask, and eps at run time."""
     n, eps = tirx.Var("n", "int64"), tirx.Var("eps", "float32")
     shapes = {
         "x": (2, n, 6, 40),

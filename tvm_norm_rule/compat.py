@@ -16,7 +16,7 @@ if tvm.get_global_func("tirx.PrimFunc", allow_missing=True) is None:
     raise ImportError(f"{_SUPPORTED} with its compiler; this TVM has only the runtime")
 
 import tvm_ffi
-from tvm import relax, s_tir, tirx
+from tvm import relax, tirx
 
 
 def _first(*paths: str) -> Any:
@@ -45,8 +45,8 @@ TensorType = _first("relax.TensorStructInfo", "relax.TensorType")
 
 
 def dtype_of(expr: Expr) -> str:
-    """The type of a scalar TIR expression."""
-    return str(expr.ty.dtype if hasattr(expr, "ty") else expr.dtype)
+    """The type of a TIR expression."""
+    return str(getattr(expr.ty, "dtype", "handle") if hasattr(expr, "ty") else expr.dtype)
 
 
 def loaded_buffer(load: Expr) -> Buffer:
@@ -56,8 +56,12 @@ def loaded_buffer(load: Expr) -> Buffer:
 def buffer_params(func: tirx.PrimFunc) -> list[Buffer | None]:
     """The buffer behind each parameter, or None for a scalar."""
     if hasattr(tirx, "BufferType"):
-        return [p if isinstance(p.ty, tirx.BufferType) else None for p in func.params]
+        return [p if is_buffer(p) else None for p in func.params]
     return [func.buffer_map.get(p) for p in func.params]
+
+
+def is_buffer(var: tirx.Var) -> bool:
+    return hasattr(tirx, "BufferType") and isinstance(var.ty, tirx.BufferType)
 
 
 def flat_view(buffer: Buffer, size: Expr) -> tuple[Buffer, tirx.Stmt]:

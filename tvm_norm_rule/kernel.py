@@ -10,7 +10,7 @@ from tvm import tirx
 from . import compat
 from .compat import Buffer, Expr
 from .device import WARP, Device
-from .norm import Norm, Value, ancestry
+from .norm import Norm, Value
 from .plan import Plan
 from .reduction import reduce_across_threads
 from .sweeps import Sweep, split_into_sweeps

@@ -44,6 +44,8 @@ def _match(func: tirx.PrimFunc) -> Norm:
     if column_axes > len(extents):
         raise Declined("no output has the shape of what is summed")
     row_axes = len(extents) - column_axes
+    if any(is_constant(extent, 0) for extent in extents[row_axes:]):
+        raise Declined("its rows are empty")
     tracer = Tracer(stages, params, extents, row_axes)
     outputs = tuple(tracer.output(buffer) for buffer in written)
     kind = _kind_of_norm(outputs, has_columns=column_axes > 0)

@@ -1,6 +1,6 @@
 """Compiles generated CUDA with NVRTC and counts what came out. It needs no toolkit and no GPU.
 
-TVM's own NVRTC path looks for a toolkit on disk and drops the compiler's report, so it cannot serve.
+TVM's own NVRTC path looks for a toolkit on disk and drops the compiler's report.
 """
 
 import re
@@ -85,9 +85,16 @@ def include_dirs() -> tuple[Path, ...]:
     return tuple(Path(folder) for folder in dict.fromkeys(found) if folder)
 
 
+def unavailable() -> str | None:
+    """What is missing for `compile_cuda` to work, if anything."""
+    try:
+        include_dirs()
+    except NvrtcUnavailable as error:
+        return str(error)
+    return None
+
+
 def version() -> str:
-    """NVRTC's version. Raises NvrtcUnavailable unless `compile_cuda` can work."""
-    include_dirs()
     return "{}.{}".format(*_checked(_bindings().nvrtcVersion()))
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import tvm
 from tvm import relax, tirx
+from tvm.ir.transform import Pass
 from tvm.relax.backend.cuda import pipeline as cuda_passes
 from tvm.s_tir import dlight as dl
 from tvm.target import Target
@@ -14,8 +15,6 @@ from .match import ROOTS
 from .norm import Refusal
 from .plan import Plan
 from .rule import NormRule, explain
-
-Pass = tvm.transform.Pass
 
 
 def get_pipeline(target: Target | dict | str) -> Pass:

@@ -149,7 +149,8 @@ def _row_registers(norm: Norm, plan: Plan) -> int:
     """The most registers that a thread's share of the row holds at one time."""
     sweeps = split_into_sweeps(norm, keep_row=True)
     most = 0
-    for done in range(len(sweeps)):
+    # Without preloads nothing has to wait in the first sweep: the compiler uses each as it comes.
+    for done in range(0 if plan.preloads else 1, len(sweeps)):
         earlier, later = sweeps[:done], sweeps[done:]
         held = {load for sweep in (sweeps if plan.preloads else sweeps[:1]) for load in sweep.loads}
         held.update(value for sweep in earlier for value in (*sweep.loads, *sweep.kept))

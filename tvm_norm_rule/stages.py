@@ -111,9 +111,9 @@ def _stages_of(position: int, realize: Expr, loops: tuple[tirx.For, ...]) -> Ite
         if not (is_loop or is_constant(binding, 0)) or not is_constant(axis.dom.min, 0):
             raise Declined(f"{name} binds an axis to `{binding}`, not to one whole loop")
         aliases[axis.var] = binding
-        if axis.iter_type == tirx.IterVar.CommReduce and is_loop:
-            if not is_constant(extents[binding], 1):
-                reduced.append(binding)
+        is_long = is_loop and not is_constant(extents[binding], 1)
+        if is_long and axis.iter_type == tirx.IterVar.CommReduce:
+            reduced.append(binding)
 
     stores = []
     for stmt in _statements(block.body):

@@ -14,7 +14,7 @@ def torch_convert_map() -> dict[str, Callable[[Any, Any], Any]]:
 
 
 def _native_layer_norm(node: Any, importer: Any) -> tuple[relax.Var, relax.Var, relax.Var]:
-    """(y, mean, rstd). As in PyTorch on CUDA, half precision is computed and reported in float32."""
+    """(y, mean, rstd). As in PyTorch on CUDA, half precision gives float32 statistics."""
     names = ("input", "normalized_shape", "weight", "bias", "eps")
     args = dict(zip(names, node.args), **node.kwargs)
     op, emit = relax.op, importer.block_builder.emit

@@ -175,9 +175,9 @@ def _summed_term(stage: Stage) -> Expr:
     update = stage.resolve(stage.store.value)
     if isinstance(update, tirx.Add) and is_constant(stage.init, 0):
         for total, term in ((update.a, update.b), (update.b, update.a)):
-            if isinstance(total, compat.Load):
-                if same_element(compat.loaded_buffer(total), total.indices, stage.store):
-                    return term
+            is_load = isinstance(total, compat.Load)
+            if is_load and same_element(compat.loaded_buffer(total), total.indices, stage.store):
+                return term
     raise Declined(f"the reduction {stage.name} is not a sum that starts from 0")
 
 

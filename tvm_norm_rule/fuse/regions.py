@@ -81,7 +81,7 @@ class RegionGrower:
                 ):
                     queue.append(node)
                 elif (not is_full or _widens(node)) and len(queue) < _MAX_NODES:
-                    # Cheap to repeat, and the kernel then reads fewer bytes or needs none before it.
+                    # Cheap to repeat, and it saves bytes read or a kernel in front.
                     region.copies.add(node)
                     queue.append(node)
 
