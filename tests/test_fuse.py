@@ -180,11 +180,40 @@ def test_makes_no_cycle():
     assert len(norms(fuse_and_check(relax_module(build, x=X, w=W, m=SQUARE)))) == 1
 
 
+def test_a_user_that_stands_between_the_norms_operations_is_moved_behind_it():
+    def build(x, w, m):
+        emit = relax.BlockBuilder.current().emit
+        h = emit(x + x)
+        early, late = emit(op.matmul(h, m)), emit(op.matmul(w, m))
+        return llama(h, late), early
+
+    kernels = fuse_and_check(relax_module(build, x=X, w=W, m=SQUARE))
+    assert [bool(explain(kernel, TARGET)) for kernel in kernels] == [False, True, False]
+
+
+def test_an_extent_that_a_match_cast_defines():
+    def build(x, w):
+        kind = compat.TensorType((1, tvm.tirx.Var("m", "int64"), H), "float16")
+        return llama(relax.BlockBuilder.current().match_cast(x, kind), w)
+
+    assert len(norms(fuse_and_check(relax_module(build, x=X, w=W)))) == 1
+
+
+def test_bfloat16_as_the_compute_type():
+    def build(x):
+        two, eps = (relax.const(value, "bfloat16") for value in (2, 1e-3))
+        return x * op.rsqrt(mean(op.power(x, two)) + eps)
+
+    (kernel,) = launches(lower(FuseNorms()(relax_module(build, x=((3, H), "bfloat16")))))
+    Spec((3, H), "bfloat16", weight=None, eps=1e-3).check(Kernel(scheduled(kernel)))
+
+
 def test_extents_that_are_expressions():
     def build(x, w):
         return llama(op.concat([x, x], axis=1), w)
 
-    assert len(norms(fuse_and_check(relax_module(build, x=X, w=W)))) == 1
+    kernels = launches(lower(FuseNorms()(relax_module(build, x=X, w=W))))
+    assert (len(kernels), len(norms(kernels))) == (2, 1)
 
 
 @pytest.mark.parametrize(

@@ -165,6 +165,14 @@ def test_offsets_beyond_two_to_the_31(index, width):
     assert_close(y[-1:], spec.reference({"x": x[-1:]})[0], "float16")
 
 
+def test_static_offsets_beyond_two_to_the_31():
+    spec = Spec((2**31 // 4095 + 17, 4095), weight=None)
+    x, y = (np.zeros(spec.shape, np.float16) for _ in range(2))
+    x[-1] = np.arange(4095) % 7
+    Kernel(scheduled(spec.func())).run_on_host(x, y, last_blocks=1, copy=False)
+    assert_close(y[-1:], spec.reference({"x": x[-1:]})[0], "float16")
+
+
 @pytest.mark.parametrize("width", [80, 2880])
 def test_a_row_is_bit_identical_in_any_batch(width):
     spec = Spec(("n", width), "float32", **LAYER)

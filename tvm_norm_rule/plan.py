@@ -61,10 +61,10 @@ class Plan:
     saves_registers: bool = False
 
     def __str__(self) -> str:
+        width = "a symbolic width" if self.width is None else f"width {self.width}"
         return (
-            f"{self.kind} of width {'unknown' if self.width is None else self.width}: "
-            f"{self.threads_per_row} threads a row, {self.rows_per_block} rows a block, "
-            f"{self.vectors_per_thread} x {self.vector} elements a thread, "
+            f"{self.kind} of {width}: blocks of {self.rows_per_block} x {self.threads_per_row} "
+            f"threads, {self.vectors_per_thread} x {self.vector} elements a thread, "
             f"row {'kept in registers' if self.keeps_row else 'read again for each sum'}, "
             f"weights loaded {'early' if self.preloads else 'late'}"
         )

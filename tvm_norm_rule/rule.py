@@ -36,11 +36,9 @@ class NormRule(GPUScheduleRule):
         if isinstance(found, Refusal):
             return None
         norm, plans = found
-        name = (
-            func.attrs.get("global_symbol")
-            or f"the function of {norm.outputs[0].access.buffer.name}"
-        )
-        logger.info("NormRule takes %s, a %s", name, plans[0])
+        outputs = ", ".join(output.access.buffer.name for output in norm.outputs)
+        name = func.attrs.get("global_symbol", f"the function that writes {outputs}")
+        logger.info("NormRule takes %s: %s", name, plans[0])
         device, wanted = Device.of(target), plans if tunable else plans[:1]
         schedules = [Schedule(build_kernel(func, norm, plan, device)) for plan in wanted]
         return schedules if tunable else schedules[0]

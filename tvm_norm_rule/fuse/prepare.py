@@ -83,4 +83,6 @@ def _plain_exponent(call: relax.Call, mutator: relax.PyExprMutator) -> relax.Exp
     number = known(exponent)
     if number is None or number.ndim > compat.type_of(base).ndim:
         return call
+    if number == 2 and compat.tensor_dtype(base) == "bfloat16":
+        return relax.op.square(base)  # TIR has no pow for it
     return relax.op.power(base, relax.const(number.reshape(()), str(number.dtype)))

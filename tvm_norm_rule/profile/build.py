@@ -51,14 +51,10 @@ class Builder:
         self.libraries: dict[str, tvm.runtime.Module] = {}
         self._names: dict[tuple, str | Exception] = {}
         self._no_nvrtc = nvrtc.unavailable() if self.on_gpu else None
-        if (
-            self.on_gpu
-            and not self._no_nvrtc
-            and str(self.arch).rstrip("af") not in nvrtc.architectures()
-        ):
-            raise ProfileError(
-                f"NVRTC cannot compile for {self.arch}, only for {', '.join(nvrtc.architectures())}"
-            )
+        self._counts_code = self.on_gpu and not self._no_nvrtc
+        if self._counts_code and str(self.arch).rstrip("af") not in nvrtc.architectures():
+            known = ", ".join(nvrtc.architectures())
+            raise ProfileError(f"NVRTC cannot compile for {self.arch}, only for {known}")
         # NVRTC takes a second a kernel and releases the GIL, so it runs beside TVM.
         self._pool = ThreadPoolExecutor(2)
         self._compiled: dict[str, Future[nvrtc.Compiled]] = {}
@@ -79,7 +75,7 @@ class Builder:
     def module_kernels(
         self, mod: tvm.IRModule, sizes: Mapping[str, int], will_run: bool
     ) -> list[Kernel]:
-        """Unless they `will_run`, only norms are built: a tensor-core matmul takes half a minute."""
+        """Unless they `will_run`, builds only the norms: a large matmul takes half a minute."""
         lowered = to_unscheduled_kernels(mod, self.target, stock_passes(self.target))
         calls, kernels = kernel_calls(lowered, sizes), []
         for index, call in enumerate(calls, 1):
@@ -105,25 +101,21 @@ class Builder:
             return replace(
                 kernel, variants=[self.variant(STOCK, steps) if will_run else Variant(STOCK)]
             )
-        variants = [
-            self.variant(RULE, steps, NormRule(), counted=True),
-            self.variant(STOCK, steps, counted=True),
-        ]
-        return replace(
-            kernel,
-            variants=variants + self.floors(touched.bytes),
-            reference=self.reference(call.func),
-        )
+        try:
+            reference = self.reference(call.func)
+        except Exception as error:  # a norm that cannot be checked is not timed
+            return replace(kernel, variants=[Variant(RULE, error=first_line(error))])
+        variants = [self.variant(RULE, steps, NormRule()), self.variant(STOCK, steps)]
+        return replace(kernel, variants=variants + self.floors(touched.bytes), reference=reference)
 
     def variant(
         self,
         name: str,
         steps: Sequence[tuple[tirx.PrimFunc, Iterable[int]]],
         rule: dl.ScheduleRule | None = None,
-        counted: bool = False,
         insist: bool = False,
     ) -> Variant:
-        """The default list schedules `steps`. `rule` is tried first on the last, or must take it."""
+        """The default list schedules `steps`. On the last, `rule` goes first, or alone."""
         try:
             built = []
             for at, (func, positions) in enumerate(steps, 1):
@@ -132,13 +124,13 @@ class Builder:
                     func, self.target, rule if is_last else None, insist and is_last
                 )
                 built.append(Step(library, list(positions)))
+                if self._counts_code:
+                    self._compile(library)
         except Exception as error:  # whatever TVM raises belongs in this kernel's row
             return Variant(name, error=first_line(error))
         variant = Variant(name, built)
-        if counted and self.on_gpu and not self._no_nvrtc:
+        if self._counts_code:
             self._counted.append(variant)
-            for step in built:
-                self.compiled(step.library)
         return variant
 
     def floors(self, size: int) -> list[Variant]:
@@ -187,23 +179,20 @@ class Builder:
         with target, nvrtc.compiling_for(str(self.arch)):
             return tvm.tirx.build(tvm.transform.Sequential(passes)(mod), target)
 
-    def source(self, library: str) -> str | None:
-        """The CUDA in a library, if any."""
-        imports = self.libraries[library].imports
-        return str(imports[0].inspect_source("cuda")) if imports else None
+    def _source(self, library: str) -> str:
+        return str(self.libraries[library].imports[0].inspect_source("cuda"))
 
-    def compiled(self, library: str) -> Future[nvrtc.Compiled]:
+    def _compile(self, library: str) -> Future[nvrtc.Compiled]:
         if library not in self._compiled:
-            self._compiled[library] = self._pool.submit(
-                nvrtc.compile_cuda, str(self.source(library)), str(self.arch)
-            )
+            source = self._source(library)
+            self._compiled[library] = self._pool.submit(nvrtc.compile_cuda, source, str(self.arch))
         return self._compiled[library]
 
     def profile(self, title: str, kernels: list[Kernel]) -> Profile:
         """The kernels as a profile with nothing timed yet, once NVRTC has finished with them."""
         for variant in self._counted:
             try:
-                counts = [self.compiled(step.library).result().counts for step in variant.steps]
+                counts = [self._compile(step.library).result().counts for step in variant.steps]
                 variant.code = asdict(replace(counts[-1], launches=sum(c.launches for c in counts)))
             except nvrtc.CompileError as error:
                 variant.error = str(error)
@@ -221,6 +210,5 @@ class Builder:
 
     def cubins(self) -> dict[str, bytes]:
         """Machine code for each CUDA source that compiles, so that a bundle needs no NVRTC."""
-        sources = {} if self._no_nvrtc else {n: s for n in self.libraries if (s := self.source(n))}
-        jobs = {source: self.compiled(name) for name, source in sources.items()}
-        return {source: job.result().cubin for source, job in jobs.items() if not job.exception()}
+        done = {name: job for name, job in self._compiled.items() if not job.exception()}
+        return {self._source(name): job.result().cubin for name, job in done.items()}

@@ -42,19 +42,17 @@ def _kernel(builder: Builder, case: Case, with_tvm_rule: bool, candidates: bool)
         "add_rms_norm": [rows, rows, weight, result, result],
     }[case.op]
     variants = [
-        builder.variant(RULE, [(whole, range(len(arguments)))], NormRule(), counted=True),
-        builder.variant(STOCK, parts, counted=True),
+        builder.variant(RULE, [(whole, range(len(arguments)))], NormRule()),
+        builder.variant(STOCK, parts),
     ]
     if with_tvm_rule and builder.on_gpu:
-        variants.append(
-            builder.variant(TVM_RMS_NORM, parts, dl.gpu.RMSNorm(), counted=True, insist=True)
-        )
+        variants.append(builder.variant(TVM_RMS_NORM, parts, dl.gpu.RMSNorm(), insist=True))
     if candidates:
         for index, plan in list(enumerate(candidate_plans(whole, builder.target)))[1:]:
             weights = "early" if plan.preloads else "late"
             name = f"{CANDIDATE}{plan.threads_per_row}x{plan.rows_per_block} {weights}"
             steps = [(whole, range(len(arguments)))]
-            variants.append(builder.variant(name, steps, _candidate(index), counted=True))
+            variants.append(builder.variant(name, steps, _candidate(index)))
     size = sum(argument.size for argument in arguments) * tvm.DataType(case.dtype).itemsize
     name = f"{case.op} {case.dtype} {case.rows}x{case.width}"
     variants += builder.floors(size)

@@ -128,7 +128,9 @@ def _sweep_tables(profile: Profile) -> list[Table]:
             times.append(
                 {**case, **cells, "of_copy": of_copy, "spread": max(spreads, default=None)}
             )
-        for variant in (variant for variant in kernel.variants if variant.code):
+        for variant in (
+            variant for variant in kernel.variants if variant.code and not variant.arguments
+        ):
             key = (kernel.case.op, kernel.case.dtype, kernel.case.width, variant.name)
             code[key] = {**case, "variant": variant.name, **(variant.code or {})}
     names = dict.fromkeys(
