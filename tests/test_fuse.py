@@ -90,6 +90,7 @@ ONE_KERNEL = {
     "operator between casts": lambda x, w: f16(op.nn.rms_norm(f32(x), f32(w), [-1])),
     "residual": lambda x, w: (llama(h := x + x * x, w), h),
     "residual and operator": lambda x, w: (op.nn.rms_norm(h := x + w, w, [-1]), h),
+    "quantised": lambda x, w: op.astype(op.clip(op.round(llama(x, w)), -127, 127), "int8"),
     "activation": lambda x, w: op.nn.silu(llama(x, w)) + x,
     "shared input cast": lambda x, w: (w * f16(normed(wide := f32(x))), wide),
     "two weights": lambda x, w: ((y := f16(normed(f32(x)))) * w, y + w),

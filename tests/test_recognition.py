@@ -143,6 +143,10 @@ def test_reshapes_that_only_move_unit_axes_are_seen_through(rows):
     assert explain(te.create_prim_func([x, y], index_dtype_override="int64"), TARGET)
 
 
+def test_indices_of_mixed_widths():
+    assert explain(written_by_hand(OWN_LOOP.replace("s[i]", 's[T.Cast("int64", i)]')), TARGET)
+
+
 @pytest.mark.parametrize("kind", ["llvm", "metal", "rocm", "vulkan", "opencl"])
 def test_other_targets_are_declined(kind):
     target = tvm.target.Target({"kind": kind, "mcpu": "gfx90a"} if kind == "rocm" else kind)

@@ -105,6 +105,11 @@ def constant_data(expr: relax.Expr) -> tvm.runtime.Tensor | None:
     return data if isinstance(data, tvm.runtime.Tensor) else None
 
 
+def unwrapped(expr: relax.Expr) -> Any:
+    """The TIR expression that is a scalar argument of a Relax call; anything else as it is."""
+    return expr.value if type(expr).__name__ == "PrimValue" else expr
+
+
 def with_args(call: relax.Call, args: Sequence[relax.Expr]) -> relax.Call:
     """A Relax call like `call`, on other arguments."""
     types = call.sinfo_args if hasattr(call, "sinfo_args") else call.ty_args

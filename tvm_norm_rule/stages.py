@@ -34,6 +34,8 @@ class Stage:
     def loop_at(self, index: Expr) -> tirx.Var | None:
         """The loop that `index` follows, or None if it is always 0."""
         plain = self.resolve(index)
+        if isinstance(plain, tirx.Cast) and compat.dtype_of(plain) == "int64":
+            plain = self.resolve(plain.value)
         if not isinstance(plain, (tirx.Var, tirx.IntImm)):
             plain = self.resolve(self._simplify(plain))
         if isinstance(plain, tirx.Var) and plain in self.loops:

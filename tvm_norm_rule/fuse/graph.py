@@ -135,7 +135,7 @@ def _is_elementwise(value: relax.Expr, shape: Shape | None, pattern: int) -> boo
         return without_units(shape_of(value.args[0])) == without_units(shape)
 
     def fits(arg: relax.Expr) -> bool:
-        if isinstance(getattr(arg, "value", arg), (tirx.IntImm, tirx.FloatImm)):
+        if isinstance(compat.unwrapped(arg), (tirx.IntImm, tirx.FloatImm)):
             return True
         own = shape_of(arg)
         return (

@@ -89,7 +89,7 @@ def _scalars(args: list[relax.Expr]) -> Iterator[compat.Expr]:
         if isinstance(arg, relax.ShapeExpr):
             yield from arg.values
         elif not isinstance(compat.type_of(arg), compat.TensorType):
-            yield arg.value if type(arg).__name__ == "PrimValue" else arg
+            yield compat.unwrapped(arg)
 
 
 def _evaluate(expr: compat.Expr, sizes: Mapping[str, int]) -> float:

@@ -56,6 +56,8 @@ class Stopwatch:
                 for name, sampler in samplers.items():
                     if self._cold:
                         self._scratch[0].copyto(self._scratch[1])
+                    elif seconds[name] < WARM_UP_SECONDS:
+                        runners[name].calls[0]()  # the variant before it may have evicted its data
                     samples[name].append(sampler() / len(batches[name]))
         return {name: _summary(values, method) for name, values in samples.items()}
 
