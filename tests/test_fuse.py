@@ -206,7 +206,12 @@ def test_bfloat16_as_the_compute_type():
         return x * op.rsqrt(mean(op.power(x, two)) + eps)
 
     (kernel,) = launches(lower(FuseNorms()(relax_module(build, x=((3, H), "bfloat16")))))
-    Spec((3, H), "bfloat16", weight=None, eps=1e-3).check(Kernel(scheduled(kernel)))
+    spec = Spec((3, H), "bfloat16", weight=None, eps=1e-3)
+    inputs = spec.random_inputs()
+    (y,) = spec.empty_outputs(inputs)
+    eps = [np.array(1e-3, y.dtype)] * (len(kernel.params) - 2)  # an argument in TVM 0.25
+    Kernel(scheduled(kernel)).run(inputs["x"], *eps, y)
+    assert_close(y, spec.reference(inputs)[0], "bfloat16")
 
 
 def test_extents_that_are_expressions():

@@ -105,6 +105,12 @@ def constant_data(expr: relax.Expr) -> tvm.runtime.Tensor | None:
     return data if isinstance(data, tvm.runtime.Tensor) else None
 
 
+def legalizes_to_scalar(expr: relax.Expr) -> bool:
+    """Whether LegalizeOps writes this operand of an arithmetic operator into the TIR."""
+    convert = _first("relax.transform.legalize_ops.common._try_convert_to_scalar_const")
+    return isinstance(convert(expr), (tirx.IntImm, tirx.FloatImm))
+
+
 def unwrapped(expr: relax.Expr) -> Any:
     """The TIR expression that is a scalar argument of a Relax call; anything else as it is."""
     return expr.value if type(expr).__name__ == "PrimValue" else expr

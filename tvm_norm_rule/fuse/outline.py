@@ -103,5 +103,4 @@ def _as_function(region: Region) -> tuple[relax.Function, list[relax.Expr]]:
 
 
 def _is_inlined(arg: relax.Expr, call: relax.Call) -> bool:
-    data = compat.constant_data(arg)
-    return data is not None and not data.shape and op_name(call) in _TAKE_SCALARS
+    return op_name(call) in _TAKE_SCALARS and compat.legalizes_to_scalar(arg)
