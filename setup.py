@@ -33,7 +33,7 @@ setup(
         "cuda": CUDA,
         "plot": PLOT,
         "test": TEST,
-        "models": ["torch", "transformers"],
+        "models": ["onnxruntime", "torch", "transformers"],
         "lint": ["mypy", "ruff", "types-tabulate"],
     },
 )

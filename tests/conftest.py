@@ -1,3 +1,10 @@
+import pytest
+import standin
+
+if not standin.has_real_gpu():
+    standin.driver()
+
+
 def pytest_addoption(parser):
     parser.addoption("--models", action="store_true", help="also run the tests marked `models`")
 
@@ -7,3 +14,24 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--models"):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("models")])
         items[:] = [item for item in items if not item.get_closest_marker("models")]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("standin") and standin.has_real_gpu():
+        pytest.skip("it looks inside the stand-in driver, and there is a real one")
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setattr("tvm_norm_rule.profile.machine._gpu", lambda: "there is no NVIDIA driver")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def precompiled_headers(tmp_path_factory):
+    """Reading CUDA's headers is three quarters of NVRTC's time on a kernel."""
+    from tvm_norm_rule import nvrtc
+
+    headers = ("cuda/std/type_traits", "cuda_fp16.h", "cuda_bf16.h", "cuda_fp8.h")
+    includes = "".join(f"#include <{name}>\n" for name in headers)
+    nvrtc._PREAMBLE = f"{includes}#pragma nv_hdrstop\n{nvrtc._PREAMBLE}"
+    nvrtc._OPTIONS += ("--pch", f"--pch-dir={tmp_path_factory.mktemp('headers')}")

@@ -23,3 +23,9 @@ def test_schedule_a_norm(tmp_path):
 def test_import_smollm2(tmp_path):
     output = output_of("import_smollm2.py", tmp_path)
     assert "61 kernels taken for 61 norms" in output and "logits match" in output
+
+
+@pytest.mark.models
+def test_run_smollm2(tmp_path):
+    output = output_of("run_smollm2.py", tmp_path)
+    assert "The capital of France is Paris." in output and "PyTorch's tokens" in output

@@ -1,10 +1,14 @@
-"""The host machine has to catch the faults that a GPU would punish, or its passes mean nothing."""
+"""The stand-in has to catch the faults that a GPU would punish, or its passes mean nothing."""
 
 import re
 
+import numpy as np
 import pytest
-from support.cuda import Kernel, KernelFault, scheduled
-from support.norms import Spec
+from support.cuda import Kernel, KernelFault, Model, scheduled
+from support.norms import Spec, numpy_type, relax_module
+from tvm import relax
+
+pytestmark = pytest.mark.standin
 
 
 def run_edited(spec, pattern, replacement):
@@ -15,7 +19,7 @@ def run_edited(spec, pattern, replacement):
 
     inputs = spec.random_inputs()
     kernel = Kernel(scheduled(spec.func()), edit=edit)
-    kernel.run_on_host(*inputs.values(), *spec.empty_outputs(inputs))
+    kernel.run(*inputs.values(), *spec.empty_outputs(inputs))
 
 
 def test_a_dropped_barrier_is_caught():
@@ -45,3 +49,40 @@ def test_a_barrier_that_some_threads_skip_is_caught():
             r"__syncthreads\(\);",
             "if (threadIdx.x > 31) return; __syncthreads();",
         )
+
+
+def elementwise(formula, *values, dtype="float32"):
+    """The formula under TVM's own pipeline, so with all of fast math's faults."""
+    arrays = [np.array(value).astype(numpy_type(dtype)) for value in values]
+    mod = relax_module(formula, **{f"x{i}": (a.shape, dtype) for i, a in enumerate(arrays)})
+    return Model(mod, relax.get_default_pipeline).run(*arrays)
+
+
+def test_a_power_of_a_negative_number_is_nan():
+    (got,) = elementwise(relax.op.power, [-2, 2], [3, 3])
+    np.testing.assert_array_equal(got, [np.nan, 8])
+
+
+def test_float32_subnormals_flush_and_float16_ones_do_not():
+    (got,) = elementwise(relax.op.multiply, [1e-40, 1e-20, 1e-20], [1e30, 1e-20, 1e-17])
+    np.testing.assert_allclose(got, [0, 0, 1e-37], rtol=1e-6)
+    (got,) = elementwise(relax.op.multiply, [2**-24, 2**-12], [4, 2**-12], dtype="float16")
+    np.testing.assert_array_equal(got, [2**-22, 2**-24])
+
+
+def test_a_division_by_a_huge_number_gives_zero():
+    (got,) = elementwise(relax.op.divide, [3e38, 6], [3e38, 4])
+    np.testing.assert_array_equal(got, [0, 1.5])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int32"])
+def test_conversions_round_as_numpy_does(dtype):
+    rng = np.random.default_rng(0)
+    x = np.concatenate([rng.uniform(-400, 400, 999) * 2.0 ** -rng.integers(0, 35, 999), range(400)])
+    (got,) = elementwise(lambda x: relax.op.astype(x, dtype), x)
+    assert got.tobytes() == x.astype("float32").astype(numpy_type(dtype)).tobytes()
+
+
+def test_an_instruction_that_it_lacks_is_a_fault_and_no_silent_pass():
+    with pytest.raises(KernelFault, match="lacks the instruction nanosleep"):
+        run_edited(Spec(("n", 4096)), r"__syncthreads\(\);", "__nanosleep(9);")

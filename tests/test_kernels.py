@@ -5,7 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.cuda import TARGET, Kernel, scheduled
+import standin
+import tvm
+from support.cuda import TARGET, Kernel, checked, scheduled
 from support.norms import Spec, assert_close, numpy_type, relax_norm, rounded
 from tvm import te, tirx, topi
 
@@ -138,39 +140,46 @@ def test_half_precision_compute_type():
     np.testing.assert_array_equal(got, rounded(got, "float16"))
 
 
+@pytest.mark.standin
 @pytest.mark.parametrize("shape", [("n", 4096), ("n", 128), (0, 4096), ("n", "h")], ids=str)
 def test_zero_rows_touch_no_memory(shape):
     spec = Spec(shape, stats=True)
     inputs, kernel = spec.random_inputs(n=0, h=64), Kernel(scheduled(spec.func()))
-    kernel.run_on_host(*inputs.values(), *spec.empty_outputs(inputs))
+    kernel.run(*inputs.values(), *spec.empty_outputs(inputs))
     assert set(kernel.traffic) == {(0, 0)}
 
 
+@pytest.mark.standin
 @pytest.mark.parametrize("width", [80, 2880, 16384])
 def test_each_byte_moves_once(width):
     spec = Spec(("n", width), residual=True, **LAYER)
     inputs, kernel = spec.random_inputs(), Kernel(scheduled(spec.func()))
-    kernel.run_on_host(*inputs.values(), *spec.empty_outputs(inputs))
+    kernel.run(*inputs.values(), *spec.empty_outputs(inputs))
     size = inputs["x"].nbytes
     assert kernel.traffic == [(size, 0)] * 4 + [(0, size)] * 2
 
 
-@pytest.mark.parametrize(("index", "width"), [("int32", 4096), ("int64", 128), ("int32", "h")])
-def test_offsets_beyond_two_to_the_31(index, width):
-    spec, columns = Spec(("n", width), weight=None, index=index), 4096 if width == "h" else width
+@pytest.mark.standin
+@pytest.mark.parametrize(
+    ("rows", "width", "index"),
+    [("n", 4096, "int32"), ("n", 128, "int64"), ("n", "h", "int32"), (524500, 4095, "int64")],
+)
+def test_offsets_beyond_two_to_the_31(rows, width, index):
+    spec, columns = Spec((rows, width), weight=None, index=index), 4096 if width == "h" else width
+    rows = 2**31 // columns + 17 if rows == "n" else rows
     # Pages that are never touched take no memory.
-    x, y = (np.zeros((2**31 // columns + 17, columns), np.float16) for _ in range(2))
-    x[-1] = spec.random_inputs(n=1, h=columns)["x"]
-    Kernel(scheduled(spec.func())).run_on_host(x, y, last_blocks=1, copy=False)
-    assert_close(y[-1:], spec.reference({"x": x[-1:]})[0], "float16")
-
-
-def test_static_offsets_beyond_two_to_the_31():
-    spec = Spec((2**31 // 4095 + 17, 4095), weight=None)
-    x, y = (np.zeros(spec.shape, np.float16) for _ in range(2))
-    x[-1] = np.arange(4095) % 7
-    Kernel(scheduled(spec.func())).run_on_host(x, y, last_blocks=1, copy=False)
-    assert_close(y[-1:], spec.reference({"x": x[-1:]})[0], "float16")
+    x, y = (tvm.runtime.empty((rows, columns), "float16", tvm.cuda()) for _ in range(2))
+    last_x, last_y = (
+        t._create_view((1, columns), relative_byte_offset=(rows - 1) * columns * 2) for t in (x, y)
+    )
+    inputs = replace(spec, shape=(1, columns)).random_inputs()
+    last_x.copyfrom(inputs["x"])
+    standin.driver().standin_run_only_last(1)
+    try:
+        checked(Kernel(scheduled(spec.func())).function, x, y)
+    finally:
+        standin.driver().standin_run_only_last(0)
+    assert_close(last_y.numpy(), spec.reference(inputs)[0], "float16")
 
 
 @pytest.mark.parametrize("width", [80, 2880])

@@ -87,6 +87,15 @@ def walk(node: Any, visit: Callable[[Any], None]) -> None:
         tvm_ffi.structural_walk(node, visit)
 
 
+def map_calls(stmt: tirx.Stmt, rewrite: Callable[[Expr], Expr]) -> tirx.Stmt:
+    """`stmt` with each call replaced by `rewrite(call)`, operands first."""
+    if hasattr(tirx, "stmt_functor"):
+        return tirx.stmt_functor.ir_transform(
+            stmt, None, rewrite, [Call.__tvm_ffi_type_info__.type_key]
+        )
+    return tvm_ffi.structural_map(stmt, (Call, rewrite))
+
+
 def type_of(expr: relax.Expr) -> Any:
     """The type of a Relax expression, with its shape."""
     return expr.struct_info if hasattr(expr, "struct_info") else expr.ty

@@ -1,8 +1,9 @@
 """Builds a norm's loop nest from its own expressions. docs/design.md says why it is built."""
 
+import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import tvm
 from tvm import tirx
@@ -10,8 +11,9 @@ from tvm import tirx
 from . import compat
 from .compat import Buffer, Expr
 from .device import WARP, Device
-from .norm import Norm, Value
+from .norm import NORM_ATTRIBUTE, Norm, Value
 from .plan import Plan
+from .power import POWER, mended_power
 from .reduction import reduce_across_threads
 from .sweeps import Sweep, split_into_sweeps
 from .tile import Tile
@@ -56,7 +58,8 @@ def build_kernel(func: tirx.PrimFunc, norm: Norm, plan: Plan, device: Device) ->
     nest = thread_loop(row_in_block, plan.rows_per_block, "threadIdx.y", nest)
     # The runtime launches one block for a grid of 0. Saying so keeps TVM from dropping the guard.
     blocks = tirx.max(tirx.ceildiv(rows, int64(plan.rows_per_block)), int64(1))
-    return func.with_body(_block("root", thread_loop(block, blocks, "blockIdx.x", nest)))
+    nest = _block("root", thread_loop(block, blocks, "blockIdx.x", nest))
+    return func.with_body(nest).with_attr(NORM_ATTRIBUTE, json.dumps(asdict(plan)))
 
 
 def _row_guard(row: Expr, rows: Expr, plan: Plan) -> Expr | None:
@@ -233,6 +236,8 @@ def _expression(value: Value, args: list[Expr]) -> Expr:
         return tirx.Cast(value.dtype, *args)
     if value.op != "call":
         return getattr(tirx, value.op)(*args)
+    if value.detail == POWER:
+        return mended_power(*args)
     if value.detail == ROUNDED_DIVISION:
         return tirx.call_pure_extern(value.dtype, value.detail, *args)
     return tirx.call_intrin(value.dtype, value.detail, *args)

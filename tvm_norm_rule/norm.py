@@ -6,6 +6,9 @@ from typing import Any
 
 from .compat import Buffer, Expr
 
+# Marks a function that NormRule has scheduled, and holds its plan.
+NORM_ATTRIBUTE = "tvm_norm_rule.plan"
+
 
 @dataclass(frozen=True)
 class Refusal:

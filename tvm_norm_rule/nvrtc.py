@@ -107,6 +107,8 @@ def compile_cuda(source: str, arch: str) -> Compiled:
     """Compiles TVM's CUDA `source` for an architecture such as "sm_90"."""
     nvrtc = _bindings()
     options = [f"--gpu-architecture={arch}", *_OPTIONS, "--ptxas-options=-v"]
+    # Changes no instruction. compute-sanitizer then names lines, and the cubin carries its PTX.
+    options.append("-lineinfo")
     options += [f"-I{folder}" for folder in include_dirs()]
     text = _PREAMBLE + source.replace("#include <cuda.h>", "")
     (program,) = _checked(nvrtc.nvrtcCreateProgram(text.encode(), b"kernel.cu", 0, [], []))

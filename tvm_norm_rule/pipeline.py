@@ -14,18 +14,20 @@ from .fuse import FuseNorms
 from .match import ROOTS
 from .norm import Refusal
 from .plan import Plan
+from .power import MendPowers
 from .rule import NormRule, explain
 
 
 def get_pipeline(target: Target | dict | str) -> Pass:
-    """TVM's default pipeline for `target`; on CUDA, with FuseNorms and NormRule added.
+    """TVM's default pipeline for `target`; on CUDA, with FuseNorms, NormRule and a safe `power`.
 
     tvm.compile(mod, target, relax_pipeline=get_pipeline(target))
     """
     target = Target(target)
     if target.kind.name != "cuda":
         return relax.get_default_pipeline(target)
-    passes = _before("ApplyDefaultSchedule", dl.ApplyDefaultSchedule(NormRule()), _fusing(target))
+    ours = [dl.ApplyDefaultSchedule(NormRule()), MendPowers()]
+    passes = _before("ApplyDefaultSchedule", ours, _fusing(target))
     lowering = [*cuda_passes.dataflow_lower_passes(target), *cuda_passes.finalize_passes(target)]
     return _under_target(target, passes + lowering)
 
@@ -42,12 +44,12 @@ def to_unscheduled_kernels(mod: tvm.IRModule, target: Target, passes: list[Pass]
 
 
 def _fusing(target: Target) -> list[Pass]:
-    return _before("LegalizeOps", FuseNorms(), stock_passes(target))
+    return _before("LegalizeOps", [FuseNorms()], stock_passes(target))
 
 
-def _before(name: str, added: Pass, passes: list[Pass]) -> list[Pass]:
+def _before(name: str, added: list[Pass], passes: list[Pass]) -> list[Pass]:
     at = [step.info.name for step in passes].index(name)
-    return [*passes[:at], added, *passes[at:]]
+    return [*passes[:at], *added, *passes[at:]]
 
 
 def _under_target(target: Target, passes: list[Pass]) -> Pass:

@@ -1,29 +1,70 @@
-"""A converter for TVM's torch importer, whose own gives copies of y for mean and rstd."""
+"""Converters for TVM's torch importer, where its own give wrong types or wrong statistics."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from tvm import relax
 
 from . import compat
+from .values import HALF_TYPES
+
+# TVM's converters for these always give float32. Each with the position of its bias, if it has one.
+_PRODUCTS = {
+    **dict.fromkeys(("matmul.default", "mm.default", "bmm.default")),
+    "addmm.default": 0,
+    **dict.fromkeys(("linear.default", "convolution.default"), 2),
+    **dict.fromkeys(("conv1d.default", "conv2d.default", "conv3d.default"), 2),
+    **dict.fromkeys(("conv_transpose1d.default", "conv_transpose2d.input"), 2),
+}
 
 
 def torch_convert_map() -> dict[str, Callable[[Any, Any], Any]]:
     """For `from_exported_program(program, custom_convert_map=torch_convert_map())`."""
-    return {"native_layer_norm.default": _native_layer_norm}
+    return {
+        "native_layer_norm.default": _native_layer_norm,
+        "linalg_vector_norm.default": _vector_norm,
+        **{name: partial(_product, name, bias) for name, bias in _PRODUCTS.items()},
+    }
+
+
+def _product(name: str, bias_at: int | None, node: Any, importer: Any) -> relax.Expr:
+    """As in PyTorch, a 16-bit product takes its bias in float32 and is then rounded once."""
+    widened = [arg for at, arg in enumerate(node.args) if at == bias_at]
+    return _rounded_once(name, node, importer, widened)
+
+
+def _vector_norm(node: Any, importer: Any) -> relax.Expr:
+    """A 16-bit sum of squares overflows long before its root does."""
+    return _rounded_once("linalg_vector_norm.default", node, importer, node.args[:1])
+
+
+def _rounded_once(name: str, node: Any, importer: Any, widened: list) -> relax.Expr:
+    """TVM's converter, with those arguments in float32 if the result is a 16-bit type."""
+    convert = importer.create_convert_map()[name]
+    dtype = str(node.meta["val"].dtype).removeprefix("torch.")
+    if dtype not in HALF_TYPES:
+        return convert(node)
+    narrow = {arg: importer.env[arg] for arg in widened if arg is not None}
+    importer.env.update({arg: _as(importer, value, "float32") for arg, value in narrow.items()})
+    result = convert(node)
+    importer.env.update(narrow)
+    return _as(importer, result, dtype)
+
+
+def _as(importer: Any, value: relax.Expr, dtype: str) -> relax.Expr:
+    if compat.tensor_dtype(value) == dtype:
+        return value
+    return importer.block_builder.emit(relax.op.astype(value, dtype))
 
 
 def _native_layer_norm(node: Any, importer: Any) -> tuple[relax.Var, relax.Var, relax.Var]:
     """(y, mean, rstd). As in PyTorch on CUDA, half precision gives float32 statistics."""
     names = ("input", "normalized_shape", "weight", "bias", "eps")
     args = dict(zip(names, node.args), **node.kwargs)
-    op, emit = relax.op, importer.block_builder.emit
+    op, emit, convert = relax.op, importer.block_builder.emit, partial(_as, importer)
     stored = compat.tensor_dtype(importer.env[args["input"]])
     compute = "float64" if stored == "float64" else "float32"
-
-    def convert(value: relax.Expr, dtype: str) -> relax.Expr:
-        return value if compat.tensor_dtype(value) == dtype else emit(op.astype(value, dtype))
-
     x = convert(importer.env[args["input"]], compute)
     axes = list(range(-len(args["normalized_shape"]), 0))
     mean = emit(op.mean(x, axes, keepdims=True))

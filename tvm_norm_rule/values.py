@@ -8,6 +8,7 @@ from tvm import tirx
 from . import compat
 from .compat import Expr
 from .norm import Access, Declined, Value, ancestry
+from .power import POWER
 
 # Everything that walks the graph recurses, so this keeps well inside Python's stack.
 MAX_HEIGHT = 120
@@ -33,24 +34,21 @@ class ValueFactory:
     def operation(self, op: str, dtype: str, *args: Value, name: str | None = None) -> Value:
         if op == "Cast" and args[0].dtype == dtype:
             return args[0]
-        if name == "tirx.pow" and (power := self._power(*args)):
+        if name == POWER and (power := self._power(*args)):
             return power
         if op == "Div" and (quotient := self._quotient(*args)):
             return quotient
         return self._make(op, dtype, args, name, any(arg.per_column for arg in args))
 
     def _power(self, base: Value, exponent: Value) -> Value | None:
-        """Under fast math pow(x, 2) is exp2(2 * log2(x)), which is NaN for negative x."""
+        """Squares and roots are what a norm is known by. The kernel mends any other power."""
         number = literal(exponent)
         if number in (0.5, -0.5):
             root = "tirx.sqrt" if number == 0.5 else "tirx.rsqrt"
             return self.operation("call", base.dtype, base, name=root)
-        if number is None or number not in (1, 2, 3, 4):
-            return None
-        product = base
-        for _ in range(int(number) - 1):
-            product = self.operation("Mul", base.dtype, product, base)
-        return product
+        if number in (1, 2):
+            return base if number == 1 else self.operation("Mul", base.dtype, base, base)
+        return None
 
     def _quotient(self, top: Value, bottom: Value) -> Value | None:
         if top.per_column and not bottom.per_column and top.dtype in ("float32", *HALF_TYPES):

@@ -1,36 +1,40 @@
-"""Builds a scheduled function and runs its generated CUDA: on a GPU if there is one, else here.
-
-On the host, TVM's own compiled launcher runs too, so the grid and the arguments are the real ones.
-"""
-
-import ctypes
-import re
-import subprocess
-import tempfile
-from functools import cache
-from pathlib import Path
+"""Builds for CUDA and runs under TVM's CUDA runtime: on a GPU if there is one, else the stand-in."""
 
 import numpy as np
+import standin
 import tvm
-import tvm_ffi
+from tvm import relax
 
-from tvm_norm_rule import NormRule, nvrtc
-from tvm_norm_rule.profile.machine import default_arch, find_machine
-
-HERE = Path(__file__).parent
-HAS_GPU = not isinstance(find_machine("cuda"), str)
-DL_CUDA = 2
+from tvm_norm_rule import NormRule, get_pipeline, nvrtc
+from tvm_norm_rule.profile.machine import default_arch
 
 
 def cuda_target(arch="sm_90"):
-    return tvm.target.Target({"kind": "cuda", "arch": arch}, host="llvm")
+    cuda = {"kind": "cuda", "arch": arch, "max_shared_memory_per_block": 49152}
+    return tvm.target.Target(cuda, host="llvm")
 
 
-TARGET = cuda_target(default_arch())
+ARCH = default_arch()
+TARGET = cuda_target(ARCH)
 
 
 class KernelFault(Exception):
     """The kernel did something that is wrong on a GPU."""
+
+
+def checked(function, *args):
+    """Calls it and waits. The stand-in's fault is taken back, so that the next test can run."""
+    try:
+        result = function(*args)
+        tvm.cuda().sync()
+        return result
+    finally:
+        if not standin.has_real_gpu() and (fault := standin.driver().standin_take_fault()):
+            raise KernelFault(fault.decode())
+
+
+def on_gpu(value):
+    return tvm.runtime.tensor(value, tvm.cuda()) if isinstance(value, np.ndarray) else value
 
 
 def scheduled(func, target=TARGET):
@@ -40,170 +44,51 @@ def scheduled(func, target=TARGET):
 
 
 class Kernel:
-    """A scheduled function, built. `edit` changes the source that the host runs."""
+    """A scheduled function, built. `edit` changes the source before it is compiled."""
 
-    def __init__(self, func, target=TARGET, edit=None):
-        tags = []
+    def __init__(self, func, target=TARGET, edit=str):
+        self._arch = str(target.attrs["arch"])
 
-        @tvm.ir.instrument.pass_instrument
-        class LaunchTags:
-            def run_after_pass(self, mod, _):
-                for device in mod.functions.values():
-                    if launch := device.attrs.get("tirx.kernel_launch_params"):
-                        tags[:] = map(str, launch)
+        def cubin(source):
+            self.source = edit(source)
+            return self.compile().cubin
 
-        mod = tvm.IRModule({"main": func.with_attr("global_symbol", "main")})
-        self._arch, self._tags, self._edit = str(target.attrs["arch"]), tags, edit
-        with tvm.transform.PassContext(instruments=[LaunchTags()]), nvrtc.compiling_for(self._arch):
-            self._library = tvm.tirx.build(mod, target)
-        self.source = self._library.imports[0].inspect_source("cuda")
-        self._machine = None
-        self.traffic = []  # (bytes read, bytes written) for each tensor, from the last host run
+        with nvrtc.compiling_for(self._arch, cubin):
+            mod = tvm.IRModule({"main": func.with_attr("global_symbol", "main")})
+            self.function = tvm.tirx.build(mod, target)["main"]
 
     def compile(self):
         return nvrtc.compile_cuda(self.source, self._arch)
 
     def run(self, *args):
         """Runs on NumPy arrays and numbers. Outputs are written in place."""
-        if not HAS_GPU:
-            return self.run_on_host(*args)
-        tensors = [tvm.runtime.tensor(a, tvm.cuda()) if _is_array(a) else a for a in args]
-        self._library["main"](*tensors)
-        for array, tensor in zip(args, tensors):
-            if _is_array(array):
-                array[...] = tensor.numpy()
+        self._tensors = {id(arg): on_gpu(arg) for arg in args}  # an array given twice is one tensor
+        checked(self.function, *(self._tensors[id(arg)] for arg in args))
+        for arg in args:
+            if isinstance(arg, np.ndarray):
+                arg[...] = self._tensors[id(arg)].numpy()
 
-    def run_on_host(self, *args, last_blocks=None, copy=True):
-        if self._machine is None:
-            self._machine = _compile_for_host(
-                self._edit(self.source) if self._edit else self.source
-            )
-        placed = [_isolated(a) if copy and _is_array(a) else a for a in args]
-        arrays = [a for a in placed if _is_array(a)]
-        table = np.array([[a.ctypes.data, a.nbytes, 0, 0] for a in arrays], np.int64)
-        faults = []
-
-        def launch(*values):
-            dims = dict(zip(self._tags, values[-len(self._tags) :]))
-            blocks = dims.get("blockIdx.x") or 1  # as TVM's runtime does
-            packed = np.array([_as_word(v) for v in values[: -len(self._tags)]], np.int64)
-            words = (packed.ctypes.data, table.ctypes.data, len(arrays))
-            words += (blocks - (last_blocks or blocks), blocks)
-            words += (dims.get("threadIdx.x", 1), dims.get("threadIdx.y", 1))
-            faults.append(self._machine.launch(*map(ctypes.c_int64, words)))
-
-        self._call_launcher(launch, placed)
-        (fault,) = faults  # one launch
-        if fault:
-            raise KernelFault(fault.decode())
-        self.traffic = [tuple(row) for row in table[:, 2:].tolist()]
-        for array, result in zip(args, placed):
-            if array is not result:
-                array[...] = result
-
-    def _call_launcher(self, launch, args):
-        if not hasattr(self, "_launcher"):
-            host = self._library
-            self._launcher, self._current = host["main"], []
-            host.clear_imports()  # so the launcher looks for its kernel among the global functions
-        set_device = tvm.get_global_func("__tvm_set_device")
-        tvm.register_global_func("__tvm_set_device", lambda *_: None, override=True)
-        # The launcher remembers the first function that it finds.
-        self._current[:] = [launch]
-        tvm.register_global_func("main_kernel", lambda *v: self._current[0](*v), override=True)
-        try:
-            self._launcher(*(_as_cuda_tensor(a) if _is_array(a) else a for a in args))
-        finally:
-            tvm.register_global_func("__tvm_set_device", set_device, override=True)
+    @property
+    def traffic(self):
+        """(bytes read, bytes written) for each tensor in the last run, on the stand-in."""
+        count = standin.driver().standin_bytes
+        return [
+            (count(t.data_ptr(), False), count(t.data_ptr(), True)) for t in self._tensors.values()
+        ]
 
 
-def _is_array(value):
-    return isinstance(value, np.ndarray)
+class Model:
+    """A Relax module as users build and run it."""
 
+    def __init__(self, mod, pipeline=get_pipeline):
+        with nvrtc.compiling_for(ARCH):
+            built = tvm.compile(mod, TARGET, relax_pipeline=pipeline(TARGET))
+            self.function = relax.VirtualMachine(built, tvm.cuda())["main"]
 
-def _as_word(value):
-    if isinstance(value, float):
-        return np.float64(value).view(np.int64)
-    return (value.value or 0) if isinstance(value, ctypes.c_void_p) else value or 0
-
-
-def _isolated(array):
-    """A copy on a 64-byte border, with room around it that belongs to no tensor."""
-    room = np.empty(array.nbytes + 8192, np.uint8)
-    start = 4096 - room.ctypes.data % 64
-    copy = room[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
-
-
-class _DLManagedTensor(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_void_p),
-        *((name, ctypes.c_int32) for name in ("device_type", "device_id", "ndim")),
-        *(("code", ctypes.c_uint8), ("bits", ctypes.c_uint8), ("lanes", ctypes.c_uint16)),
-        *((name, ctypes.c_void_p) for name in ("shape", "strides", "offset", "context", "deleter")),
-    )
-
-
-def _as_cuda_tensor(array):
-    """Host memory that claims to be on the GPU. The launcher only passes its address on."""
-    dtype, shape = tvm.DataType(str(array.dtype)), np.array(array.shape, np.int64)
-    fields = (DL_CUDA, 0, array.ndim, dtype.type_code, dtype.bits, 1, shape.ctypes.data)
-    tensor = _DLManagedTensor(array.ctypes.data, *fields)
-    _LEAKED.append((tensor, shape))
-    new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
-    capsule = new_capsule(("PyCapsule_New", ctypes.pythonapi))(
-        ctypes.addressof(tensor), _NAME, None
-    )
-    return tvm_ffi.from_dlpack(capsule)
-
-
-_NAME = b"dltensor"
-_LEAKED = []  # TVM reads a descriptor again whenever it frees the tensor
-
-
-def _gxx(*args):
-    includes = [f"-I{folder}" for folder in nvrtc.include_dirs()]
-    command = ["g++", "-std=c++17", "-w", "-fPIC", "-fno-strict-aliasing", *includes, *args]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr[:3000]
-
-
-@cache
-def _workshop():
-    """A folder with the machine and the precompiled header, which every kernel shares."""
-    folder = tempfile.TemporaryDirectory()
-    _gxx("-O2", "-c", HERE / "machine.cc", "-o", f"{folder.name}/machine.o")
-    _gxx(
-        "-fsanitize=thread", "-xc++-header", HERE / "device.h", "-o", f"{folder.name}/device.h.gch"
-    )
-    return folder
-
-
-def _compile_for_host(source):
-    shop = Path(_workshop().name)
-    stem = Path(tempfile.mkdtemp(dir=shop)) / "kernel"
-    entry = 'extern "C" void run_kernel(const Argument* a) { call(main_kernel, a); }'
-    # C++ wants an alignment before `static`, where CUDA also takes it after `__shared__`.
-    source = re.sub(r"__shared__ (alignas\(\d+\))", r"\1 __shared__", source)
-    stem.with_suffix(".cc").write_text(f'#include "device.h"\n{source}\n{entry}\n')
-    # Unoptimised, so that each access keeps the width that the source gives it.
-    _gxx(
-        "-fsanitize=thread",
-        f"-I{shop}",
-        "-c",
-        stem.with_suffix(".cc"),
-        "-o",
-        stem.with_suffix(".o"),
-    )
-    _gxx(
-        "-shared",
-        stem.with_suffix(".o"),
-        shop / "machine.o",
-        "-Wl,-Bsymbolic",
-        "-o",
-        stem.with_suffix(".so"),
-    )
-    machine = ctypes.CDLL(str(stem.with_suffix(".so")))
-    machine.launch.restype = ctypes.c_char_p
-    return machine
+    def run(self, *args):
+        """The outputs. On the stand-in, `launches` is then the number of kernels that ran."""
+        count = None if standin.has_real_gpu() else standin.driver().standin_launches
+        before = count and count()
+        result = checked(self.function, *map(on_gpu, args))
+        self.launches = count and count() - before
+        return [t.numpy() for t in ([result] if isinstance(result, tvm.runtime.Tensor) else result)]

@@ -8,7 +8,7 @@ from tvm import relax
 from .cores import find_cores, may_hold_norms
 from .graph import read_graph, write_block
 from .outline import Outliner
-from .prepare import expand_bfloat16_layer_norms, simplify
+from .prepare import expand_bfloat16, simplify
 from .regions import RegionGrower
 from .stock import StockFusion, map_dataflow_blocks
 
@@ -24,7 +24,7 @@ class FuseNorms:
     """
 
     def transform_module(self, mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        mod = expand_bfloat16_layer_norms(mod)
+        mod = expand_bfloat16(mod)
         # One rewrite can change what its neighbours gain, and a second run must find nothing.
         while (fused := _fuse_once(mod)) is not None:
             mod = fused

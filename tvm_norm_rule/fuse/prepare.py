@@ -11,9 +11,9 @@ from .. import compat
 from .stock import op_name
 
 
-def expand_bfloat16_layer_norms(mod: tvm.IRModule) -> tvm.IRModule:
-    """topi refuses bfloat16, so spell out what it does for float16, with the same roundings."""
-    return _map_calls(mod, _expand_layer_norm)
+def expand_bfloat16(mod: tvm.IRModule) -> tvm.IRModule:
+    """Spells out the operators that topi refuses in bfloat16, with the roundings of float16's."""
+    return _map_calls(mod, lambda call, m: _expand_power(_expand_layer_norm(call, m), m))
 
 
 def simplify(mod: tvm.IRModule) -> tvm.IRModule:
@@ -66,6 +66,13 @@ def _expand_layer_norm(call: relax.Call, mutator: relax.PyExprMutator) -> relax.
     return y + along_axes(beta) if call.attrs.center else y
 
 
+def _expand_power(call: relax.Call, mutator: relax.PyExprMutator) -> relax.Expr:
+    if op_name(call) != "power" or compat.tensor_dtype(call.args[0]) != "bfloat16":
+        return call
+    wide = (mutator.builder_.emit(relax.op.astype(arg, "float32")) for arg in call.args)
+    return relax.op.astype(relax.op.power(*wide), "bfloat16")
+
+
 def _plain_exponent(call: relax.Call, mutator: relax.PyExprMutator) -> relax.Expr:
     """ONNX files give the 2 of a square as a one-element tensor, or behind a cast."""
     if op_name(call) != "power":
@@ -83,6 +90,4 @@ def _plain_exponent(call: relax.Call, mutator: relax.PyExprMutator) -> relax.Exp
     number = known(exponent)
     if number is None or number.ndim > compat.type_of(base).ndim:
         return call
-    if number == 2 and compat.tensor_dtype(base) == "bfloat16":
-        return relax.op.square(base)  # TIR has no pow for it
     return relax.op.power(base, relax.const(number.reshape(()), str(number.dtype)))

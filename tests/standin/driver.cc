@@ -1,0 +1,201 @@
+// As much of libcuda, libcudart and NVML as TVM's runtime and the profiler call.
+#include <cuda.h>
+#include <dlfcn.h>
+#include <driver_types.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <utility>
+
+#include "machine.h"
+
+namespace {
+struct Module { std::map<std::string, Kernel> kernels; };
+using Graph = std::vector<Launch>;
+
+constexpr int kCacheBytes = 1 << 16;
+constexpr size_t kMemoryBytes = size_t(1) << 33;
+// Larger allocations are left untouched, so that they take no memory until they are used.
+constexpr size_t kPoisonedBytes = 1 << 26;
+
+// Never destroyed, as TVM frees tensors while the process exits.
+Memory& memory = *new Memory;
+std::string& fault = *new std::string;  // as on a GPU, every later call fails with it
+std::map<const void*, size_t> shared_limits;
+uint64_t last_blocks, launches;
+// Counts work, so that whoever sizes a loop by it ends soon. It says nothing about a GPU.
+double ticks;
+CUstream capturing;
+Graph captured;
+
+CUresult Status() { return fault.empty() ? CUDA_SUCCESS : CUDA_ERROR_ILLEGAL_ADDRESS; }
+
+void Log(const char* what, size_t amount) {
+  const char* path = getenv("STANDIN_LOG");
+  if (FILE* file = path ? fopen(path, "a") : nullptr) fprintf(file, "%s %zu\n", what, amount), fclose(file);
+}
+
+void Execute(const Launch& launch) {
+  try {
+    if (fault.empty()) ticks += 2e-3 + 1e-3 * Run(launch, memory, last_blocks), ++launches;
+  } catch (const Fault& error) {
+    fault = error.what() + (" in " + launch.kernel->name);
+  }
+}
+
+template <class Handle, class T> CUresult Give(Handle* handle, T value) {
+  *handle = reinterpret_cast<Handle>(new T(std::move(value)));
+  return Status();
+}
+template <class T> T& As(const void* handle) { return *static_cast<T*>(const_cast<void*>(handle)); }
+template <class T> CUresult Drop(void* handle) { return delete static_cast<T*>(handle), Status(); }
+const char* Explain(int error) { return error == Status() ? fault.c_str() : "refused by the stand-in"; }
+}  // namespace
+
+extern "C" {
+// For tests.
+const char* standin_take_fault() { return strdup(std::exchange(fault, "").c_str()); }
+uint64_t standin_launches() { return launches; }
+uint64_t standin_bytes(uint64_t start, bool written) {
+  return !memory.count(start) ? 0 : written ? memory[start].written : memory[start].read;
+}
+void standin_run_only_last(uint64_t blocks) { last_blocks = blocks; }
+
+CUresult cuGetProcAddress(const char* name, void** found, int, cuuint64_t,
+                          CUdriverProcAddressQueryResult*) {
+  static void* self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+  *found = dlsym(self, (name + std::string("_v2")).c_str()) ?: dlsym(self, name);
+  return CUDA_SUCCESS;
+}
+CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
+// NVRTC asks for it, to use the driver's cache.
+CUresult cuGetExportTable(const void**, const CUuuid*) { return CUDA_ERROR_NOT_SUPPORTED; }
+CUresult cuDriverGetVersion(int* version) { return *version = 13000, CUDA_SUCCESS; }
+CUresult cuDeviceGetName(char* name, int size, CUdevice) {
+  return snprintf(name, size, "%s", getenv("STANDIN_NAME") ?: "Stand-in for a GPU"), CUDA_SUCCESS;
+}
+CUresult cuDeviceGetPCIBusId(char* id, int, CUdevice) { return strcpy(id, "0:0:0.0"), CUDA_SUCCESS; }
+CUresult cuGetErrorName(CUresult e, const char** text) { return *text = Explain(e), CUDA_SUCCESS; }
+CUresult cuGetErrorString(CUresult e, const char** text) { return cuGetErrorName(e, text); }
+
+CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+  std::string ptx = PtxInCubin(static_cast<const char*>(image));
+  if (!ptx.empty()) return Give(module, Module{ReadPtx(ptx)});
+  fputs("The stand-in needs a cubin that was compiled with -lineinfo.\n", stderr);
+  return CUDA_ERROR_INVALID_IMAGE;
+}
+CUresult cuModuleUnload(CUmodule module) { return Drop<Module>(module); }
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+  auto& kernels = As<Module>(module).kernels;
+  if (!kernels.count(name)) return CUDA_ERROR_NOT_FOUND;
+  *function = reinterpret_cast<CUfunction>(&kernels[name]);
+  return shared_limits.erase(*function), Status();
+}
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute which, int value) {
+  if (which == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) shared_limits[function] = value;
+  return Status();
+}
+CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** arguments, void**) {
+  const Kernel& kernel = As<Kernel>(function);
+  size_t threads = c->blockDimX * c->blockDimY * c->blockDimZ;
+  size_t shared = shared_limits.count(function) ? shared_limits[function] : kDynamicShared;
+  if (!threads || threads > size_t(kernel.most_threads) || c->blockDimZ > 64 || !c->gridDimX ||
+      c->gridDimX >> 31 || c->gridDimY > 65535 || c->gridDimZ > 65535 || c->sharedMemBytes > shared)
+    return CUDA_ERROR_INVALID_VALUE;
+  Launch launch{&kernel, {c->gridDimX, c->gridDimY, c->gridDimZ},
+                {c->blockDimX, c->blockDimY, c->blockDimZ}, c->sharedMemBytes,
+                std::vector<char>(kernel.parameter_bytes)};
+  for (auto [offset, size] : kernel.parameters) memcpy(&launch.parameters[offset], *arguments++, size);
+  CUresult before = Status();  // a fault shows in the next call, not in the launch
+  if (capturing && c->hStream == capturing) captured.push_back(launch);
+  else Execute(launch);
+  return before;
+}
+CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned x, unsigned y,
+                        unsigned z, unsigned shared, CUstream stream, void** arguments, void** extra) {
+  CUlaunchConfig config{gx, gy, gz, x, y, z, shared, stream};
+  return cuLaunchKernelEx(&config, function, arguments, extra);
+}
+
+CUresult cuStreamCreate(CUstream* stream, unsigned) { return Give(stream, 0); }
+CUresult cuStreamDestroy(CUstream stream) { return Drop<int>(stream); }
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
+  if (getenv("STANDIN_CAPTURE_FAILS")) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  return capturing = stream, Status();
+}
+CUresult cuStreamEndCapture(CUstream, CUgraph* graph) {
+  return capturing = nullptr, Give(graph, std::exchange(captured, {}));
+}
+CUresult cuGraphGetNodes(CUgraph graph, CUgraphNode*, size_t* count) {
+  return *count = As<Graph>(graph).size(), Status();
+}
+CUresult cuGraphInstantiate(CUgraphExec* copy, CUgraph graph, unsigned long long) {
+  return Give(copy, As<Graph>(graph));
+}
+CUresult cuGraphLaunch(CUgraphExec graph, CUstream) {
+  CUresult before = Status();
+  Log("graph", As<Graph>(graph).size());
+  for (const Launch& launch : As<Graph>(graph)) Execute(launch);
+  return before;
+}
+CUresult cuGraphDestroy(CUgraph graph) { return Drop<Graph>(graph); }
+CUresult cuGraphExecDestroy(CUgraphExec graph) { return Drop<Graph>(graph); }
+CUresult cuEventCreate(CUevent* event, unsigned) { return Give(event, 0.0); }
+CUresult cuEventDestroy(CUevent event) { return Drop<double>(event); }
+CUresult cuEventRecord(CUevent event, CUstream) { return As<double>(event) = ticks, Status(); }
+CUresult cuEventSynchronize(CUevent) { return Status(); }
+CUresult cuEventElapsedTime(float* elapsed, CUevent a, CUevent b) {
+  return *elapsed = As<double>(b) - As<double>(a), Status();
+}
+
+int cudaGetDeviceCount(int* count) {
+  const char* visible = getenv("CUDA_VISIBLE_DEVICES");
+  *count = !visible || *visible;
+  return *count ? cudaSuccess : cudaErrorNoDevice;
+}
+int cudaGetDevice(int* device) { return *device = 0; }
+int cudaSetDevice(int device) { return device ? cudaErrorInvalidDevice : cudaSuccess; }
+int cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {
+  static const std::map<cudaDeviceAttr, int> values = {
+      {cudaDevAttrComputeCapabilityMajor, 9}, {cudaDevAttrL2CacheSize, kCacheBytes},
+      {cudaDevAttrMaxThreadsPerBlock, 1024},  {cudaDevAttrWarpSize, kWarp},
+      {cudaDevAttrMultiProcessorCount, 1},    {cudaDevAttrMaxSharedMemoryPerBlock, kDynamicShared}};
+  return *value = values.count(which) ? values.at(which) : 0, cudaSuccess;
+}
+int cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
+  return properties->totalGlobalMem = kMemoryBytes, cudaSuccess;
+}
+int cudaMemGetInfo(size_t* free, size_t* total) { return *free = *total = kMemoryBytes, cudaSuccess; }
+int cudaMalloc(void** pointer, size_t size) {
+  if (!size || Status()) return *pointer = nullptr, Status();
+  // With a gap behind it, so that an overrun does not land in the next allocation.
+  if (posix_memalign(pointer, 256, size + 4096)) return cudaErrorMemoryAllocation;
+  if (size <= kPoisonedBytes) memset(*pointer, 255, size);
+  memory[uint64_t(*pointer)] = {uint64_t(*pointer), size};
+  return cudaSuccess;
+}
+int cudaFree(void* pointer) { return memory.erase(uint64_t(pointer)), free(pointer), Status(); }
+int cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind kind, CUstream stream) {
+  if (capturing && stream == capturing) return cudaErrorStreamCaptureUnsupported;
+  if (kind == cudaMemcpyDeviceToDevice) Log("copy", size);
+  return memcpy(to, from, size), Status();
+}
+int cudaStreamSynchronize(CUstream stream) {
+  return capturing && stream == capturing ? int(cudaErrorStreamCaptureUnsupported) : Status();
+}
+int cudaGetLastError() { return Status(); }
+int cudaPeekAtLastError() { return Status(); }
+const char* cudaGetErrorString(int error) { return Explain(error); }
+const char* cudaGetErrorName(int error) { return Explain(error); }
+int cudaEventCreate(CUevent* event) { return cuEventCreate(event, 0); }
+int cudaEventDestroy(CUevent event) { return cuEventDestroy(event); }
+int cudaEventRecord(CUevent event, CUstream stream) { return cuEventRecord(event, stream); }
+int cudaEventSynchronize(CUevent event) { return cuEventSynchronize(event); }
+int cudaEventElapsedTime(float* t, CUevent a, CUevent b) { return cuEventElapsedTime(t, a, b); }
+
+int nvmlInit_v2() { return 0; }
+int nvmlDeviceGetHandleByPciBusId_v2(const char*, void** device) { return *device = &ticks, 0; }
+int nvmlDeviceGetClockInfo(void*, int clock, unsigned* mhz) { return *mhz = clock, 0; }
+int nvmlDeviceGetMaxClockInfo(void*, int clock, unsigned* mhz) { return *mhz = 10 * clock, 0; }
+}

@@ -1,0 +1,17 @@
+// Runs a kernel on the CPU, a warp at a time, and checks every access to memory.
+#pragma once
+#include "ptx.h"
+
+struct Allocation { uint64_t start = 0, size = 0, read = 0, written = 0; };
+using Memory = std::map<uint64_t, Allocation>;  // by start
+
+struct Launch {
+  const Kernel* kernel;
+  std::array<unsigned, 3> grid, block;
+  size_t dynamic_shared_bytes;
+  std::vector<char> parameters;
+};
+
+// Gives the number of warp instructions executed, or throws a Fault. `last_blocks`, unless it is 0,
+// leaves out the blocks before those.
+uint64_t Run(const Launch& launch, Memory& memory, uint64_t last_blocks);
