@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -6,9 +7,15 @@ import pytest
 
 
 def output_of(example, folder):
+    """As a user runs it: without the stand-in driver that the tests have loaded."""
     path = Path(__file__).parents[1] / "examples" / example
     done = subprocess.run(
-        [sys.executable, path], cwd=folder, capture_output=True, text=True, check=False
+        [sys.executable, path],
+        cwd=folder,
+        env=os.environ | {"LD_PRELOAD": ""},
+        capture_output=True,
+        text=True,
+        check=False,
     )
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout

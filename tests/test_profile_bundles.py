@@ -1,15 +1,15 @@
 """Compile here, measure there: bundles on a TVM whose compiler library is really absent."""
 
 import json
+import os
 import re
+import resource
 import subprocess
-from pathlib import Path
+import sys
 
 import pytest
-import tvm
 from support.profiling import run, run_in, run_json, runtime_only, write_config
 
-from tvm_norm_rule import nvrtc
 from tvm_norm_rule.profile.cli import main
 
 SWEEP = ("--norms", "--widths", 64, "--rows", 1, 20, "--dtypes", "bfloat16", "--target", "llvm")
@@ -25,7 +25,8 @@ def cuda_bundle(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cuda")
     model = [
         "--model",
-        str(write_config(folder)),
+        # With 100, the matrix-vector kernel of dlight writes past its output.
+        str(write_config(folder, vocab_size=96)),
         "--quantization",
         "q0f32",
         "--context",
@@ -37,37 +38,6 @@ def cuda_bundle(tmp_path_factory):
     ]
     assert main([*model, "--export", str(folder / "bundle")]) == 0
     return folder / "bundle"
-
-
-@pytest.fixture(scope="module")
-def fake_gpu(tmp_path_factory):
-    """Environment variables that put a stand-in under TVM's CUDA runtime."""
-    folder, source = (
-        tmp_path_factory.mktemp("driver"),
-        Path(__file__).parent / "support" / "fake_driver.c",
-    )
-    runtime = Path(tvm.__file__).parent / "lib" / "libtvm_runtime_cuda.so"
-    needed = set(re.findall(r"\0(cu(?:da)?[A-Z]\w+)(?=\0)", runtime.read_bytes().decode("latin-1")))
-    (folder / "rest.c").write_text(
-        "".join(f"__attribute__((weak)) int {n}() {{ return 0; }}\n" for n in needed)
-    )
-    (folder / "versions").write_text("libcudart.so.13 { global: cuda*; };")
-    for name in ("libcuda.so.1", "libcudart.so.13"):
-        command = [
-            "gcc",
-            "-w",
-            "-shared",
-            "-fPIC",
-            f"-I{nvrtc.include_dirs()[0]}",
-            source,
-            "rest.c",
-            "-o",
-            name,
-        ]
-        subprocess.run(
-            [*command, f"-Wl,-soname,{name},--version-script,versions"], cwd=folder, check=True
-        )
-    return {"LD_PRELOAD": f"{folder}/libcuda.so.1 {folder}/libcudart.so.13"}
 
 
 def test_a_model_is_measured_without_the_compiler(bare, tmp_path, capsys):
@@ -128,41 +98,79 @@ def test_the_sweep_runs_from_a_bundle_with_pytorch_as_the_peer(tmp_path, capsys)
     assert "torch.compile" in (tmp_path / "plot.svg").read_text()
 
 
+@pytest.mark.standin
 @pytest.mark.parametrize(
     ("extras", "environment", "method"),
     [
         (("cuda",), {}, "CUDA graph replay, cold cache"),
         (
             ("cuda",),
-            {"FAKE_CAPTURE_FAILS": "1"},
+            {"STANDIN_CAPTURE_FAILS": "1"},
             "graph capture failed: CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED",
         ),
         ((), {}, "graph capture failed: cuda-bindings is not installed"),
     ],
     ids=["graphs", "capture fails", "no bindings and no NVRTC"],
 )
-def test_the_gpu_path_against_a_stand_in_driver(
-    extras, environment, method, cuda_bundle, fake_gpu, tmp_path
-):
+def test_the_gpu_path_against_a_stand_in_driver(extras, environment, method, cuda_bundle, tmp_path):
     done = run_in(
         runtime_only(tmp_path, *extras),
         "--replay",
         cuda_bundle,
         "--format",
         "json",
-        **fake_gpu,
+        STANDIN_NAME="Made-up GPU",
         **environment,
     )
     assert done.stdout, done.stderr
     profile = json.loads(done.stdout)
-    assert profile["environment"]["measured on"].startswith("Fake GPU")
+    assert profile["environment"]["measured on"].startswith("Made-up GPU")
     for kernel in profile["kernels"]:
         for variant in kernel["variants"]:
-            if (
-                kernel["reference"] and variant["arguments"] is None
-            ):  # the stand-in computes nothing
-                assert variant["error"].startswith("WrongResult")
-            else:
-                assert variant["timing"], variant["error"]
-                assert method in variant["timing"]["method"]
-                assert round(variant["timing"]["median_us"], 3) in (2, 4, 6)  # 2 for each launch
+            assert variant["timing"], variant["error"]
+            assert method in variant["timing"]["method"]
+
+
+ONE_CASE = ["--norms", "--ops", "rms_norm", "--dtypes", "float32", "--widths", "64", "--rows", "1"]
+
+
+def test_export_fills_the_working_folder_and_does_not_replace_it(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run(capsys, *ONE_CASE, "--export", ".", "--output", "report.txt")[0] == 0
+    assert {"manifest.json", "report.txt"} < set(os.listdir())
+    assert all(path.is_file() for path in tmp_path.iterdir())
+
+    for file in (next(tmp_path.glob(pattern)) for pattern in ("*.so", "*.cubin")):
+        whole = file.read_bytes()
+        for size in (0, 20, len(whole) // 2, len(whole) - 1):
+            file.write_bytes(whole[:size])
+            status, _, err = run(capsys, "--replay", ".")
+            assert (status, err) == (2, f"error: {file.name} is cut off, or is not compiled code\n")
+        file.write_bytes(whole)
+
+
+@pytest.mark.parametrize("limit", [2000, 12000], ids=["in LLVM", "later"])
+def test_a_failed_export_leaves_nothing_and_says_why(limit, tmp_path):
+    done = subprocess.run(
+        [
+            sys.executable,
+            "-B",
+            "-m",
+            "tvm_norm_rule.profile",
+            *ONE_CASE,
+            "--target",
+            "llvm",
+            "--export",
+            "b",
+        ],
+        cwd=tmp_path,
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)),
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert (done.returncode, os.listdir(tmp_path)) == (2, [])
+    assert re.match(
+        "error: cannot export to b: .*File (too large|size limit)", done.stderr.splitlines()[-1]
+    )

@@ -4,7 +4,6 @@ import json
 
 import numpy as np
 import pytest
-from support.cuda import HAS_GPU
 from support.norms import relax_module
 from support.profiling import TINY, run, run_json, write_config
 from tvm.relax import op
@@ -13,7 +12,7 @@ from tvm_norm_rule.profile import ProfileError, profile_module
 from tvm_norm_rule.profile.config import PRESETS, load_config
 
 
-def test_llama_2_has_the_published_counts_and_memory(capsys):
+def test_llama_2_has_the_published_counts_and_memory(capsys, no_gpu):
     profile = run_json(capsys, "--model", "llama-2-7b", "--quantization", "q4f16_1", "--prefill", 6)
     rows = {
         r["name"]: (r["count"], round(r.get("memory_mib", 0), 2))
@@ -33,11 +32,22 @@ def test_llama_2_has_the_published_counts_and_memory(capsys):
         f"Norm kernels: counted from code compiled for {profile['arch']}"
     ][:2]
     assert [(r["access_bytes"], r["barriers"]) for r in (stock, ours)] == [(2, 3), (16, 1)]
-    assert (
-        profile["measured"]
-        == HAS_GPU
-        == all(k["variants"][0]["timing"] for k in profile["kernels"])
+    assert not profile["measured"] and not any(
+        k["variants"][0]["timing"] for k in profile["kernels"]
     )
+
+
+def test_tensors_of_two_to_the_31_elements_and_more(tmp_path, capsys, no_gpu):
+    model = ("--model", write_config(tmp_path), "--batch", 1024, "--prefill", 32768)
+    rows = run_json(capsys, *model, "--context", 2**20)["tables"]["Prefill"]
+    assert [row["memory_mib"] for row in rows if row["name"] == "rms_norm"] == [pytest.approx(8192)]
+
+
+def test_sizes_that_tvm_cannot_count_get_one_line(tmp_path, capsys, no_gpu):
+    sizes = dict.fromkeys(("hidden_size", "num_attention_heads", "head_dim"), 2**21)
+    model = ("--model", write_config(tmp_path, **sizes), "--batch", 1024, "--prefill", 32768)
+    status, _, err = run(capsys, *model)
+    assert status == 2 and err.splitlines()[-1].startswith("error: TVM cannot lower")
 
 
 @pytest.mark.parametrize(

@@ -1,25 +1,22 @@
 """The command line: formats, files, bad input, and failures that must not lose the rest."""
 
+import contextlib
 import csv
 import io
 import json
+import signal
 from pathlib import Path
 
 import pytest
 from support.profiling import run, run_json, write_config
 
 from tvm_norm_rule import nvrtc
-from tvm_norm_rule.profile import build, cli, measure, read_profile
-from tvm_norm_rule.profile.records import CANDIDATE, Case, Kernel, Profile, Timing, Variant
+from tvm_norm_rule.profile import build, read_profile
+from tvm_norm_rule.profile.bench import Bench
+from tvm_norm_rule.profile.records import CANDIDATE, Kernel, Profile, Timing, Variant
 from tvm_norm_rule.profile.render import FORMATS
-from tvm_norm_rule.profile.scoreboard import target_rows, winner_rows
 
 SMALL_SWEEP = ("--norms", "--widths", 64, "--rows", 1, 20, "--dtypes", "float16")
-
-
-@pytest.fixture
-def no_gpu(monkeypatch):
-    monkeypatch.setattr(cli, "find_machine", lambda _: "there is no NVIDIA driver")
 
 
 def timed(name, microseconds):
@@ -100,24 +97,6 @@ def test_users_text_stays_text():
     assert json.loads(FORMATS["json"](profile))["kernels"][0]["name"] == name
 
 
-def test_the_scoreboard():
-    def case(rows, **times):
-        variants = [timed(name.replace("_", CANDIDATE), us) for name, us in times.items()]
-        return Kernel("Norms", "", 1, 8, [], variants, case=Case("rms_norm", "float16", rows, 64))
-
-    kernels = [
-        case(1, NormRule=2, stock=4, torch=3, quack=1, copy=1.9, _a=1, _b=2),
-        case(8192, NormRule=10, stock=80, torch=20, copy=9, _a=40, _b=2.5),
-    ]
-    profile = Profile("", "cuda", "sm_90", kernels, measured=True)
-    rows = target_rows(profile)
-    assert [row["value"] for row in rows] == pytest.approx([0.9, 0.95, 2, 4, 0.5, 1])
-    assert [row["met"] for row in rows] == ["no", "yes", "yes", "yes", "no", "no"]
-    assert [(row["winner"], row["gain"]) for row in winner_rows(profile)] == [
-        ("b", pytest.approx(2))
-    ]
-
-
 def test_json_output_opens_whole(tmp_path, capsys):
     path = tmp_path / "out.json"
     assert run(capsys, *SMALL_SWEEP, "--target", "llvm", "--format", "json", "--output", path)[
@@ -151,6 +130,17 @@ def test_format_version_1_opens_whole():
         ("--replay .", "not a bundle"),
         ("--replay newer", "format version 2"),
         ("--replay damaged", "damaged"),
+        ("--model huge.json", "huge.json is over 256 MiB"),
+        ("--model ~nosuchuser/config.json", "cannot read ~nosuchuser/config.json"),
+        ("--model ~nosuchuser", "unknown model '~nosuchuser'"),
+        ("--model loop", "cannot read loop: Too many levels"),
+        ("--replay loop", "loop is not a bundle"),
+        ("--output loop", "cannot write loop"),
+        ("--export loop", "cannot export to loop"),
+        ("--replay empty --plot p.png", "empty holds no kernels"),
+        ("--replay empty --output empty/kernel0.so", "kernel0.so is also an input"),
+        ("--replay empty --output empty/manifest.json", "manifest.json is also an input"),
+        ("--model . --output config.json", "would be overwritten"),
         ("--peers", "needs --norms"),
         ("--norms --prefill 4", "does not go with --norms"),
     ],
@@ -159,7 +149,11 @@ def test_bad_input_gets_one_line(argv, words, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_config(tmp_path)
     Path("broken.json").write_text('{"model_type": ')
+    Path("loop").symlink_to("loop")
+    with open("huge.json", "wb") as sparse:
+        sparse.truncate(13 << 30)
     for name, manifest in (
+        ("empty", json.loads(Profile("", "llvm", None, []).to_json())),
         ("newer", {"format_version": 2}),
         ("damaged", {"format_version": 1, "kernels": 3}),
     ):
@@ -173,13 +167,13 @@ def test_bad_input_gets_one_line(argv, words, tmp_path, capsys, monkeypatch):
 def test_an_interrupted_run_keeps_the_old_file_and_the_results_so_far(
     tmp_path, capsys, monkeypatch
 ):
-    def stop_at_the_third(kernel, *args):
+    def stop_at_the_third(self, kernel):
         if kernel.case.op != "rms_norm":
             raise KeyboardInterrupt
-        original(kernel, *args)
+        return original(self, kernel)
 
-    original, path = measure._measure_kernel, tmp_path / "out.json"
-    monkeypatch.setattr(measure, "_measure_kernel", stop_at_the_third)
+    original, path = Bench.run, tmp_path / "out.json"
+    monkeypatch.setattr(Bench, "run", stop_at_the_third)
     path.write_text("old")
     assert (
         run(capsys, *SMALL_SWEEP, "--target", "llvm", "--format", "json", "--output", path)[0]
@@ -206,3 +200,21 @@ def test_one_kernel_that_fails_loses_only_its_row(tmp_path, capsys, monkeypatch)
     assert [(r["name"], r["error"]) for r in rows if r["time_ms"] is None] == [
         ("softmax", "RuntimeError: no softmax today")
     ]
+
+
+@pytest.mark.parametrize(
+    "becomes", [RuntimeError("wrapped by TVM"), None], ids=["error", "nothing"]
+)
+def test_ctrl_c_ends_the_run_whatever_tvm_makes_of_it(becomes, tmp_path, capsys, monkeypatch):
+    def interrupted(self, *args):
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+        builds.append(args)
+        if becomes:
+            raise becomes
+
+    builds, path = [], tmp_path / "out.txt"
+    monkeypatch.setattr(build.Builder, "_build", interrupted)
+    path.write_text("old")
+    assert run(capsys, *SMALL_SWEEP, "--output", path) == (130, "", "interrupted\n")
+    assert (len(builds), path.read_text(), list(tmp_path.iterdir())) == (1, "old", [path])

@@ -1,4 +1,4 @@
-"""Builds for CUDA and runs under TVM's CUDA runtime: on a GPU if there is one, else the stand-in."""
+"""Builds for CUDA and runs under TVM's CUDA runtime: on a GPU, or else on the stand-in."""
 
 import numpy as np
 import standin

@@ -19,7 +19,9 @@ from ..match import match
 from ..pipeline import stock_passes, to_unscheduled_kernels
 from ..rule import NormRule
 from . import floors
+from .bundle import Code
 from .calls import KernelCall, kernel_calls
+from .interrupt import stop_if_interrupted
 from .machine import default_arch
 from .records import (
     COPY,
@@ -79,6 +81,7 @@ class Builder:
         lowered = to_unscheduled_kernels(mod, self.target, stock_passes(self.target))
         calls, kernels = kernel_calls(lowered, sizes), []
         for index, call in enumerate(calls, 1):
+            stop_if_interrupted()
             logger.info("compiling %d/%d: %s %s", index, len(calls), call.phase, call.name)
             kernels.append(self._kernel(call, will_run))
         return kernels
@@ -164,6 +167,7 @@ class Builder:
                 )
             except Exception as error:
                 self._names[key] = error  # the sweep asks again for each number of rows
+        stop_if_interrupted()
         if isinstance(found := self._names[key], Exception):
             raise found
         return found
@@ -208,7 +212,7 @@ class Builder:
             )
         return profile
 
-    def cubins(self) -> dict[str, bytes]:
-        """Machine code for each CUDA source that compiles, so that a bundle needs no NVRTC."""
+    def code(self) -> Code:
         done = {name: job for name, job in self._compiled.items() if not job.exception()}
-        return {self._source(name): job.result().cubin for name, job in done.items()}
+        cubins = {self._source(name): job.result().cubin for name, job in done.items()}
+        return Code(self.libraries, cubins)

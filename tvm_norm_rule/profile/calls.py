@@ -25,8 +25,7 @@ class KernelCall:
 
 
 def kernel_calls(mod: tvm.IRModule, sizes: Mapping[str, int]) -> list[KernelCall]:
-    mod = relax.transform.InlinePrivateFunctions()(mod)
-    mod = relax.transform.RewriteDataflowReshape()(mod)  # a reshape is a view, and no kernel
+    mod = _with_reshapes_as_views(relax.transform.InlinePrivateFunctions()(mod))
     distinct: dict[tuple, KernelCall] = {}
     identity = {
         name: tvm_ffi.StructuralKey(func.without_attr("global_symbol"))
@@ -43,6 +42,20 @@ def kernel_calls(mod: tvm.IRModule, sizes: Mapping[str, int]) -> list[KernelCall
                 if distinct.setdefault(key, call) is not call:
                     distinct[key].count += 1
     return list(distinct.values())
+
+
+def _with_reshapes_as_views(mod: tvm.IRModule) -> tvm.IRModule:
+    """TVM's test for a reshape raises from 2^31 elements on, so those stay kernels."""
+    mod, hidden = mod.clone(), {}
+    for name, func in mod.functions_items():
+        try:
+            if isinstance(func, tirx.PrimFunc):
+                relax.analysis.has_reshape_pattern(func)
+        except (ValueError, RuntimeError):
+            hidden[name], mod[name] = func, func.with_body(tirx.Evaluate(0))
+    mod = relax.transform.RewriteDataflowReshape()(mod)
+    mod.update(tvm.IRModule(hidden))
+    return mod
 
 
 def _read_call(

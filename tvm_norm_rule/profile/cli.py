@@ -4,19 +4,22 @@ import logging
 import shlex
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 from contextlib import closing
 from importlib import import_module
 from pathlib import Path
 
 from .. import __version__
 from . import bundle, plot
-from .config import load_config
+from .bench import Settings
+from .config import config_path, load_config
 from .grid import Grid
+from .interrupt import stop_if_interrupted, watching_for_interrupts
 from .machine import Machine, arch_of, find_machine
-from .measure import Loader, measure
+from .measure import measure
 from .options import PROGRAM, grid_of, parse
-from .output import check_writable, is_stream, write_whole
-from .records import Profile, ProfileError
+from .output import check_writable, is_stream, real_path, write_whole
+from .records import Profile, ProfileError, first_line
 from .render import FORMATS, printable
 
 logger = logging.getLogger(__package__)
@@ -25,11 +28,17 @@ logger = logging.getLogger(__package__)
 def main(argv: list[str] | None = None) -> int:
     """0 if all went well, 1 if a kernel failed, 2 for bad input and 130 if interrupted."""
     argv = sys.argv[1:] if argv is None else argv
+    return run_command(lambda: _run(parse(argv), f"{PROGRAM} {shlex.join(argv)}".strip()))
+
+
+def run_command(command: Callable[[], int]) -> int:
+    """Its exit status, with progress on stderr and bad input as one line."""
     progress = logging.StreamHandler()
     logger.addHandler(progress)
     logger.setLevel(logging.INFO)
     try:
-        return _run(parse(argv), f"{PROGRAM} {shlex.join(argv)}".strip())
+        with watching_for_interrupts():
+            return command()
     except (ProfileError, OSError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 2
@@ -42,8 +51,11 @@ def main(argv: list[str] | None = None) -> int:
 
 def _run(options: Namespace, command: str) -> int:
     _check_outputs(options)
-    profile, load, machine = (_from_bundle if options.replay else _from_source)(options, command)
-    if options.plot and isinstance(machine, str) and any(kernel.case for kernel in profile.kernels):
+    profile, code, machine = (_from_bundle if options.replay else _from_source)(options, command)
+    if options.plot and not profile.kernels:
+        raise ProfileError(f"cannot draw {options.plot}: {options.replay} holds no kernels")
+    is_timed = not isinstance(machine, str) and not machine.is_stand_in
+    if options.plot and not is_timed and any(kernel.case for kernel in profile.kernels):
         profile.notes.append("No plot was drawn, as a sweep without times has nothing to show.")
         options.plot = None
 
@@ -58,10 +70,12 @@ def _run(options: Namespace, command: str) -> int:
         if keeps_partial:
             write_whole(partial, rendered(so_far))
 
-    measure(profile, load, machine, cold, options.peers, keep)
+    flashinfer = str(options.flashinfer) if options.flashinfer else None
+    measure(profile, code, machine, Settings(cold, options.peers, flashinfer), keep)
+    stop_if_interrupted()
     if options.output:
         write_whole(options.output, rendered(profile))
-        if keeps_partial and profile.measured:
+        if keeps_partial and not isinstance(machine, str):
             partial.unlink(missing_ok=True)
     else:
         sys.stdout.write(rendered(profile).decode())
@@ -82,15 +96,26 @@ def _check_outputs(options: Namespace) -> None:
         check_writable(path)
     if options.export:
         bundle.check_destination(options.export)
-    read = options.replay / bundle.MANIFEST if options.replay else Path(options.model)
-    paths = [
-        path.resolve() for path in (*written, options.export, read, read / "config.json") if path
-    ]
-    if twice := next((path for path in paths if paths.count(path) > 1), None):
-        raise ProfileError(f"{twice} is named twice, and would be overwritten")
+    if options.flashinfer:
+        bundle.check_whole(options.flashinfer)
+    if options.output and not is_stream(options.output):
+        written.append(Path(f"{options.output}.partial"))
+    read = [config_path(options.model), options.flashinfer]
+    for folder in filter(None, (options.replay, options.export)):
+        names = [file.name for file in (*folder.glob("*"), *map(real_path, written))]
+        read += [folder / name for name in names if bundle.is_bundle_name(name)]
+    taken = {real_path(path) for path in read if path}
+    for path in filter(None, (*written, options.export)):
+        if real_path(path) in taken:
+            raise ProfileError(
+                f"{path} is also an input or another output, and would be overwritten"
+            )
+        taken.add(real_path(path))
 
 
-def _from_source(options: Namespace, command: str) -> tuple[Profile, Loader, Machine | str]:
+def _from_source(
+    options: Namespace, command: str
+) -> tuple[Profile, bundle.Code | Path, Machine | str]:
     config = None if options.norms else load_config(options.model)
     if (
         config
@@ -124,22 +149,27 @@ def _from_source(options: Namespace, command: str) -> tuple[Profile, Loader, Mac
             )
             will_run = bool(options.export) or not isinstance(machine, str)
             logger.info("lowering %s", printable(title))
-            kernels = builder.module_kernels(
-                build_decoder(config, options.quantization, *sizes), {}, will_run
-            )
+            try:
+                decoder = build_decoder(config, options.quantization, *sizes)
+                kernels = builder.module_kernels(decoder, {}, will_run)
+            except (ValueError, RuntimeError, OverflowError) as error:
+                raise ProfileError(f"TVM cannot lower {title}: {first_line(error)}") from error
             profile = builder.profile(title, tidy(kernels))
         profile.environment = {
             "command": command,
             "version": f"tvm_norm_rule {__version__}",
             **profile.environment,
         }
-        if options.export:
-            logger.info("writing %s", options.export)
-            bundle.write_bundle(options.export, profile, builder.libraries, builder.cubins())
-    return profile, builder.libraries.__getitem__, machine
+        code = builder.code()
+    if options.export:
+        logger.info("writing %s", options.export)
+        bundle.write_bundle(options.export, profile, code)
+    return profile, code, machine
 
 
-def _from_bundle(options: Namespace, command: str) -> tuple[Profile, Loader, Machine | str]:
+def _from_bundle(
+    options: Namespace, command: str
+) -> tuple[Profile, bundle.Code | Path, Machine | str]:
     profile = bundle.read_bundle(options.replay)
     profile.environment["replayed by"] = command
     if cases := [kernel.case for kernel in profile.kernels if kernel.case]:
@@ -150,14 +180,16 @@ def _from_bundle(options: Namespace, command: str) -> tuple[Profile, Loader, Mac
         profile.kernels = [kernel for kernel in profile.kernels if kernel.case in wanted]
         if not profile.kernels:
             raise ProfileError(f"{options.replay} holds none of the cases that were asked for")
-    elif options.norms or options.peers or grid_of(options, Grid()) != Grid():
+    elif options.norms or options.peers or options.flashinfer or grid_of(options, Grid()) != Grid():
         raise ProfileError(
             f"{options.replay} holds a model, and the sweep's options need a --norms bundle"
         )
+    if options.flashinfer and profile.target != "cuda":
+        raise ProfileError(f"{options.replay} is for the CPU, and --flashinfer needs a GPU")
     machine = find_machine(profile.target)
     arch = arch_of(machine) if not isinstance(machine, str) and machine.is_gpu else profile.arch
     if arch != profile.arch:
         profile.notes.append(
             f"The bundle is for {profile.arch}; NVRTC compiled it again for {arch}."
         )
-    return profile, bundle.loader(options.replay, arch), machine
+    return profile, options.replay, machine

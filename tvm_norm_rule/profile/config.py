@@ -1,6 +1,7 @@
 """What the decoder needs to know of a model, from a preset or a Hugging Face config.json."""
 
 import difflib
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -112,24 +113,28 @@ class ModelConfig:
     logit_cap: float | None
 
 
+def config_path(model: str) -> Path:
+    path = Path(os.path.expanduser(model))  # pathlib raises for an unknown user
+    return path / "config.json" if path.is_dir() else path
+
+
 def load_config(model: str) -> ModelConfig:
     """`model` is a preset's name, a config.json, or the folder of one."""
     if model.lower() in PRESETS:
-        return _parse(PRESETS[model.lower()])
-    path = Path(model).expanduser()
-    if not path.exists() and path.suffix != ".json":
+        return parse_config(PRESETS[model.lower()])
+    path = config_path(model)
+    if not os.path.lexists(path) and path.suffix != ".json":
         close = difflib.get_close_matches(model.lower(), PRESETS, n=1)
         hint = f"did you mean {close[0]}?" if close else "give the path of a config.json, or"
         raise ProfileError(f"unknown model {model!r}; {hint} presets: {', '.join(PRESETS)}")
-    path = path / "config.json" if path.is_dir() else path
     data = read_json(path)
     try:
-        return _parse(data)
+        return parse_config(data)
     except ProfileError as error:
         raise ProfileError(f"{path}: {error}") from error
 
 
-def _parse(data: dict[str, Any]) -> ModelConfig:
+def parse_config(data: dict[str, Any]) -> ModelConfig:
     family, keys = _resolve(data)
     is_gpt2 = family == "gpt2"
     hidden, heads = _size(keys, "hidden_size"), _size(keys, "num_attention_heads")

@@ -52,17 +52,17 @@ def capture(
     def replay() -> float:
         # TVM's copies, and so the cache flush, are on the default stream too.
         default = driver.CUstream(0)
-        _checked(driver.cuEventRecord(start, default))
-        _checked(driver.cuGraphLaunch(executable, default))
-        _checked(driver.cuEventRecord(stop, default))
-        _checked(driver.cuEventSynchronize(stop))
-        return float(_checked(driver.cuEventElapsedTime(start, stop))[0]) / 1e3
+        _checked(driver.cuEventRecord(start, default), RuntimeError)
+        _checked(driver.cuGraphLaunch(executable, default), RuntimeError)
+        _checked(driver.cuEventRecord(stop, default), RuntimeError)
+        _checked(driver.cuEventSynchronize(stop), RuntimeError)
+        return float(_checked(driver.cuEventElapsedTime(start, stop), RuntimeError)[0]) / 1e3
 
     replay()  # the first launch uploads the graph
     return replay
 
 
-def _checked(result: tuple) -> tuple:
+def _checked(result: tuple, error: type[Exception] = CaptureFailed) -> tuple:
     if result[0]:
-        raise CaptureFailed(result[0].name)
+        raise error(result[0].name)
     return result[1:]

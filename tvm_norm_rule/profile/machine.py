@@ -24,6 +24,11 @@ class Machine:
     def is_gpu(self) -> bool:
         return bool(self.device.type == "cuda")
 
+    @property
+    def is_stand_in(self) -> bool:
+        """The tests' driver, which executes kernels on the CPU. Its clock is not reported."""
+        return self.description.startswith("Stand-in")
+
 
 def find_machine(target: str) -> Machine | str:
     """The machine for "cuda" or "llvm", or the reason that there is none."""

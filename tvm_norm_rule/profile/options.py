@@ -23,7 +23,7 @@ _MODEL_DEFAULTS = {
 _GRID_OPTIONS = ("ops", "dtypes", "widths", "rows")
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ProfileError(message)
 
@@ -39,14 +39,14 @@ def _up_to(most: int) -> Callable[[str], int]:
     return size
 
 
-def _arch(text: str) -> str:
+def architecture(text: str) -> str:
     if not re.fullmatch(r"sm_[0-9]{2,3}[af]?", text):
         raise argparse.ArgumentTypeError(f"must be like sm_90, not {text!r}")
     return text
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(
+    parser = Parser(
         prog=PROGRAM,
         description="Per-kernel time, memory and bandwidth of an LLM, and what NormRule changes.",
     )
@@ -84,6 +84,12 @@ def _parser() -> argparse.ArgumentParser:
         help="also dl.gpu.RMSNorm, PyTorch, FlashInfer and quack, where installed",
     )
     add(
+        "--flashinfer",
+        type=Path,
+        metavar="FILE",
+        help="also FlashInfer's CUDA backend, from its norm kernels as a tvm-ffi library",
+    )
+    add(
         "--candidates",
         action="store_true",
         help="also the rule's other plans, with the winner for each width",
@@ -91,7 +97,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("where it runs").add_argument
     add("--target", choices=("cuda", "llvm"), help="default: cuda")
-    add("--arch", type=_arch, help="default: the GPU's, or sm_90 without one")
+    add("--arch", type=architecture, help="default: the GPU's, or sm_90 without one")
     add("--cache", choices=("cold", "warm"), help="default: cold on a GPU, warm on the CPU")
     add(
         "--export", type=Path, metavar="DIR", help="write a bundle of the kernels, and time nothing"
@@ -120,11 +126,11 @@ def parse(argv: list[str]) -> argparse.Namespace:
     elif options.norms:
         refuse(tuple(_MODEL_DEFAULTS), "does not go with --norms")
     else:
-        refuse((*_GRID_OPTIONS, "quick", "peers", "candidates"), "needs --norms")
+        refuse((*_GRID_OPTIONS, "quick", "peers", "flashinfer", "candidates"), "needs --norms")
     if options.target == "llvm":
-        refuse(("arch", "candidates"), "does not go with --target llvm")
+        refuse(("arch", "candidates", "flashinfer"), "does not go with --target llvm")
     if options.export:
-        refuse(("cache",), "does not go with --export: give it to --replay")
+        refuse(("cache", "flashinfer"), "does not go with --export: give it to --replay")
     # On the CPU a large model's unscheduled kernels take a quarter of a second for each token.
     defaults = _MODEL_DEFAULTS | ({"prefill": 6} if options.target == "llvm" else {})
     for name, default in defaults.items():

@@ -2,39 +2,56 @@
 
 from collections.abc import Callable
 from functools import cache, partial
+from importlib import metadata
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import tvm
 
+from .flashinfer import add_flashinfer_library
 from .grid import EPS
-from .records import Case
-from .runners import Runner
+from .machine import Machine
+from .records import FLASHINFER, QUACK, TORCH, TORCH_COMPILE, Argument, Case
+from .runners import NotCovered, Peers, Runner
 
 # From the input tensors to a function that gives the outputs. It raises NotCovered for other cases.
-Peer = Callable[[Case, list], Callable[[], tuple]]
+TorchPeer = Callable[[Case, list], Callable[[], tuple]]
 
 
-class NotCovered(Exception):
-    pass
-
-
-def available_peers(on_gpu: bool) -> tuple[dict[str, Peer], list[str]]:
-    """The peers that can run here, and a note on each that cannot."""
-    found, notes = {}, []
-    for name, (package, needs_gpu, peer) in _PEERS.items():
+def available_peers(machine: Machine, installed: bool, flashinfer: str | None) -> Peers:
+    """The `installed` peers that can run here with a note on the others, and a prebuilt one."""
+    peers = Peers()
+    for name, (package, needs_gpu, peer) in _PEERS.items() if installed else ():
         if missing := next((p for p in ("torch", package) if find_spec(p) is None), None):
-            notes.append(f"{name} was left out: {missing} is not installed.")
-        elif needs_gpu and not on_gpu:
-            notes.append(f"{name} was left out: it needs a GPU.")
+            peers.notes.append(f"{name} was left out: {missing} is not installed.")
+        elif needs_gpu and not machine.is_gpu:
+            peers.notes.append(f"{name} was left out: it needs a GPU.")
+        elif machine.is_gpu and not _torch_sees_gpu():
+            peers.notes.append(f"{name} was left out: this PyTorch cannot use the GPU.")
         else:
-            found[name] = peer
-    return found, notes
+            peers.found[name] = partial(_runner, peer)
+    if peers.found:
+        known = {d.name.lower().replace("_", "-"): d.version for d in metadata.distributions()}
+        packages = ("torch", "triton", "flashinfer-python", "quack-kernels")
+        peers.versions += [f"{name} {known[name]}" for name in packages if name in known]
+    if flashinfer:
+        add_flashinfer_library(peers, Path(flashinfer), machine)
+    return peers
 
 
-def peer_runner(peer: Peer, case: Case, input_sets: list[list]) -> Runner:
+def _torch_sees_gpu() -> bool:
     import torch
 
+    return bool(torch.cuda.is_available())
+
+
+def _runner(peer: TorchPeer, case: Case, arguments: list[Argument], sets: list[list]) -> Runner:
+    import torch
+
+    # PyTorch keeps freed memory for each stream, and every capture has a new one.
+    torch.cuda.empty_cache()
+    input_sets = [[v for v, a in zip(values, arguments) if a.role == "input"] for values in sets]
     _compiled.cache_clear()
     # Each set keeps its latest result, or PyTorch would write all of them to one warm buffer.
     results: dict[int, tuple] = {}
@@ -118,9 +135,9 @@ def _quack(case: Case, inputs: list) -> Callable[[], tuple]:
     return lambda: rmsnorm_fwd(inputs[0], inputs[2], residual=inputs[1], eps=EPS)[:2]
 
 
-_PEERS: dict[str, tuple[str, bool, Peer]] = {
-    "torch": ("torch", False, _eager),
-    "torch.compile": ("torch", False, _torch_compile),
-    "FlashInfer": ("flashinfer", True, _flashinfer),
-    "quack": ("quack", True, _quack),
+_PEERS: dict[str, tuple[str, bool, TorchPeer]] = {
+    TORCH: ("torch", False, _eager),
+    TORCH_COMPILE: ("torch", False, _torch_compile),
+    FLASHINFER: ("flashinfer", True, _flashinfer),
+    QUACK: ("quack", True, _quack),
 }

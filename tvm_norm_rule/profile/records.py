@@ -10,6 +10,11 @@ from typing import Any, get_args, get_origin, get_type_hints
 FORMAT_VERSION = 1
 RULE, STOCK, COPY, EMPTY = "NormRule", "stock", "copy", "empty"
 CANDIDATE = "candidate "  # starts the name of each of the rule's other plans
+TVM_RMS_NORM, TORCH, TORCH_COMPILE = "dl.RMSNorm", "torch", "torch.compile"
+FLASHINFER, QUACK = "FlashInfer", "quack"
+FLASHINFER_CUDA, FLASHINFER_PDL = "FlashInfer CUDA", "FlashInfer CUDA PDL"
+# Fifty times the largest sweep. It keeps a file of weights from being read into memory.
+MAX_JSON_BYTES = 256 << 20
 
 
 class ProfileError(ValueError):
@@ -78,6 +83,10 @@ class Kernel:
     def variant(self, name: str) -> Variant | None:
         return next((variant for variant in self.variants if variant.name == name), None)
 
+    def fail(self, error: str) -> None:
+        for variant in self.variants:
+            variant.error = variant.error or (None if variant.absent else error)
+
     def time_us(self, name: str) -> float | None:
         variant = self.variant(name)
         return variant.timing.median_us if variant and variant.timing else None
@@ -111,9 +120,14 @@ def first_line(error: BaseException) -> str:
 def read_json(path: Path) -> dict[str, Any]:
     """The object in a file, whatever its Unicode encoding and line ends."""
     try:
-        data = json.loads(path.read_bytes())
+        with path.open("rb") as file:
+            text = file.read(MAX_JSON_BYTES + 1)
     except OSError as error:
         raise ProfileError(f"cannot read {path}: {error.strerror}") from error
+    if len(text) > MAX_JSON_BYTES:
+        raise ProfileError(f"{path} is over {MAX_JSON_BYTES >> 20} MiB, too large for a JSON input")
+    try:
+        data = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ProfileError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(data, dict):
@@ -133,25 +147,26 @@ def read_profile(path: str | Path) -> Profile:
             f"{FORMAT_VERSION}; upgrade tvm_norm_rule"
         )
     try:
-        return _decode(Profile, data)
+        return decode(Profile, data)
     except TypeError as error:
         raise ProfileError(f"{path} is damaged: {error}") from error
 
 
-def _decode(kind: Any, data: Any) -> Any:
+def decode(kind: Any, data: Any) -> Any:
+    """JSON data as a value of that type, or a TypeError."""
     origin, args = get_origin(kind), get_args(kind)
     if origin is UnionType:
-        return None if data is None else _decode(args[0], data)
+        return None if data is None else decode(args[0], data)
     stored: Any = dict if is_dataclass(kind) else (int, float) if kind is float else origin or kind
     if not isinstance(data, stored):
         raise TypeError(f"found {str(data)[:40]!r} in place of a {kind.__name__}")
     if origin is list:
-        return [_decode(args[0], item) for item in data]
+        return [decode(args[0], item) for item in data]
     if origin is dict:
-        return {key: _decode(args[1], value) for key, value in data.items()}
+        return {key: decode(args[1], value) for key, value in data.items()}
     if isinstance(kind, type) and is_dataclass(kind):
         hints = get_type_hints(kind)
         return kind(
-            **{f.name: _decode(hints[f.name], data[f.name]) for f in fields(kind) if f.name in data}
+            **{f.name: decode(hints[f.name], data[f.name]) for f in fields(kind) if f.name in data}
         )
     return data

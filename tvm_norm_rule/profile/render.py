@@ -66,16 +66,21 @@ def _markdown_text(text: str) -> str:
     return re.sub(r"[\\`*\[\]<|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
 
 
-def _as_markdown(profile: Profile) -> str:
+def markdown(title: str, notes: list[str], tables: list[Table], level: int = 1) -> str:
+    heading = "#" * level
     parts = [
-        f"# {_markdown_text(profile.title)}",
-        "\n".join(f"- {_markdown_text(n)}" for n in notes_of(profile)),
+        f"{heading} {_markdown_text(title)}",
+        "\n".join(f"- {_markdown_text(n)}" for n in notes),
     ]
     parts += [
-        f"## {_markdown_text(t.title)}\n\n{_grid(t, 'pipe', _markdown_text)}"
-        for t in tables_of(profile)
+        f"{heading}# {_markdown_text(t.title)}\n\n{_grid(t, 'pipe', _markdown_text)}"
+        for t in tables
     ]
-    return "\n\n".join(parts) + "\n"
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _as_markdown(profile: Profile) -> str:
+    return markdown(profile.title, notes_of(profile), tables_of(profile))
 
 
 def _as_csv(profile: Profile) -> str:

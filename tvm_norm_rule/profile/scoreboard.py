@@ -4,8 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from statistics import geometric_mean
 
+from . import records
 from .records import CANDIDATE, COPY, EMPTY, RULE, STOCK, Case, Kernel, Profile
 from .rows import Row, ratio
+
+# The target against peers is contested only if one of these has run.
+_HAND_WRITTEN = (records.FLASHINFER, records.FLASHINFER_CUDA, records.FLASHINFER_PDL, records.QUACK)
+_PEERS = (records.TVM_RMS_NORM, records.TORCH, records.TORCH_COMPILE, *_HAND_WRITTEN)
 
 
 def _is_peer(name: str) -> bool:
@@ -18,31 +23,62 @@ def _fastest_peer(kernel: Kernel) -> float | None:
     )
 
 
+def _speed_ups(kernels: list[Kernel], other: Callable[[Kernel], float | None]) -> list[float]:
+    """The other's time over the rule's, for each case that has both."""
+    return [r for kernel in kernels if (r := ratio(other(kernel), kernel.time_us(RULE)))]
+
+
+def peer_rows(profile: Profile) -> list[Row]:
+    """Every peer that the benchmark knows, whether it ran or not."""
+    rows = []
+    for name in _PEERS:
+        gains = _speed_ups(profile.kernels, lambda kernel: kernel.time_us(name))  # noqa: B023
+        variants = [v for kernel in profile.kernels if (v := kernel.variant(name))]
+        rows.append(
+            {
+                "peer": name,
+                "ran": "yes" if gains else "no",
+                "cases": len(gains),
+                "failed": sum(bool(variant.error) for variant in variants),
+                "worst": min(gains, default=None),
+                "mean": geometric_mean(gains) if gains else None,
+            }
+        )
+    return rows
+
+
 def target_rows(profile: Profile) -> list[Row]:
-    def against(
-        other: Callable[[Kernel], float | None], where: Callable[[Case], bool] = bool
-    ) -> list[float]:
-        """The other's time over the rule's, for each case that has both."""
-        kernels = (k for k in profile.kernels if k.case and where(k.case))
-        return [r for k in kernels if (r := ratio(other(k), k.time_us(RULE)))]
+    ran = [peer["peer"] for peer in peer_rows(profile) if peer["cases"]]
 
     def row(
-        what: str, values: list[float], summary: Callable[[Iterable[float]], float], least: float
+        what: str,
+        rival: str | None,  # None for the fastest peer
+        summary: Callable[[Iterable[float]], float],
+        least: float,
+        where: Callable[[Case], bool] = bool,
     ) -> Row:
+        kernels = [kernel for kernel in profile.kernels if kernel.case and where(kernel.case)]
+        values = _speed_ups(kernels, (lambda k: k.time_us(rival)) if rival else _fastest_peer)
         value = summary(values) if values else None
-        met = None if value is None else "yes" if value >= least else "no"
-        return {"what": what, "cases": len(values), "value": value, "target": least, "met": met}
+        is_contested = values and (rival or set(ran) & set(_HAND_WRITTEN))
+        # A case in which the rule failed has no time, and must not count in its favour.
+        is_lost = any(k.variants[0].error for k in kernels) or (value and value < least)
+        return {
+            "what": what,
+            "against": rival or ", ".join(ran) or "nobody",
+            "cases": len(values),
+            "value": value,
+            "target": least,
+            "met": "no" if is_lost else "yes" if is_contested else "not contested",
+        }
 
-    many = against(lambda k: k.time_us(COPY), lambda case: case.rows >= 8192)
-    few = against(lambda k: k.time_us(COPY), lambda case: case.rows <= 32)
-    stock, peer = against(lambda k: k.time_us(STOCK)), against(_fastest_peer)
     return [
-        row("copy, 8192 rows or more: worst", many, min, 0.95),
-        row("copy, 1 to 32 rows: worst", few, min, 1 / 1.15),
-        row("stock: worst", stock, min, 1),
-        row("stock: geometric mean", stock, geometric_mean, 1.5),
-        row("fastest other peer: worst", peer, min, 1 / 1.03),
-        row("fastest other peer: geometric mean", peer, geometric_mean, 1.05),
+        row("copy, 8192 rows or more: worst", COPY, min, 0.95, lambda case: case.rows >= 8192),
+        row("copy, 1 to 32 rows: worst", COPY, min, 1 / 1.15, lambda case: case.rows <= 32),
+        row("stock: worst", STOCK, min, 1),
+        row("stock: geometric mean", STOCK, geometric_mean, 1.5),
+        row("fastest other peer: worst", None, min, 1 / 1.03),
+        row("fastest other peer: geometric mean", None, geometric_mean, 1.05),
     ]
 
 

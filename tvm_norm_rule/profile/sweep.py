@@ -11,10 +11,9 @@ from ..rule import NormRule, candidate_plans
 from . import operators
 from .build import Builder
 from .grid import EPS
-from .records import CANDIDATE, RULE, STOCK, Argument, Case, Kernel, Profile
+from .records import CANDIDATE, RULE, STOCK, TVM_RMS_NORM, Argument, Case, Kernel, Profile
 
 logger = logging.getLogger(__package__)
-TVM_RMS_NORM = "dl.RMSNorm"
 
 
 def sweep_profile(

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 
 from .records import CANDIDATE, COPY, EMPTY, RULE, STOCK, Profile
 from .rows import FLOOR_CARD, FLOOR_GBS, Row, kernel_rows, norm_rows, ratio, step_rows
-from .scoreboard import target_rows, winner_rows
+from .scoreboard import peer_rows, target_rows, winner_rows
 
 
 @dataclass(frozen=True)
@@ -150,10 +150,19 @@ def _sweep_tables(profile: Profile) -> list[Table]:
     ]
     target_columns = [
         Column("NormRule's speed over that of", "what"),
+        Column("Who ran", "against", width=34),
         Column("Cases", "cases", "d"),
         Column("Measured", "value", ".3f"),
         Column("At least", "target", ".3f"),
         Column("Met", "met"),
+    ]
+    peer_columns = [
+        Column("Peer", "peer"),
+        Column("Ran", "ran"),
+        Column("Cases", "cases", "d"),
+        Column("Failed", "failed", "d"),
+        Column("Worst", "worst", ".3f"),
+        Column("Geometric mean", "mean", ".3f"),
     ]
     winner_columns = [
         Column("Width", "width", "d"),
@@ -171,6 +180,9 @@ def _sweep_tables(profile: Profile) -> list[Table]:
             "Against the targets, which are set for an H100 with a cold cache",
             target_columns,
             target_rows(profile) if times else [],
+        ),
+        Table(
+            "NormRule's speed over each peer's", peer_columns, peer_rows(profile) if times else []
         ),
         Table(
             "Best plan for each width (threads a row x rows a block, weights early or late)",

@@ -1,6 +1,6 @@
 """Random arguments on a device, filled piece by piece so that the host holds none of them whole."""
 
-from functools import cache
+from functools import cache, lru_cache
 
 import ml_dtypes
 import numpy as np
@@ -10,6 +10,8 @@ from tvm.runtime import Tensor
 from .records import Argument
 
 _POOL = 2**20 + 7  # prime, so that rows of any real width differ from one another
+# The sweep's rows repeat after so many. Prime, so that no stride of a kernel lands on an equal row.
+PERIOD = 61
 
 
 def numpy_type(dtype: str) -> np.dtype:
@@ -32,14 +34,25 @@ def _pool(dtype: str, role: str, seed: int) -> np.ndarray:
     return rng.normal(0.3, 1, _POOL).astype(kind)
 
 
-def fill(tensor: Tensor, argument: Argument, seed: int = 0) -> None:
-    pool = _pool(argument.dtype, argument.role, seed if argument.role == "input" else 0)
-    for start in range(0, argument.size, _POOL):
+@lru_cache(maxsize=8)
+def _periodic_pool(dtype: str, seed: int, width: int) -> np.ndarray:
+    rng = np.random.default_rng(seed)
+    # Rows of different size, so that one that is scaled by another's statistic is wrong.
+    rows = rng.normal(0.3, 1, (PERIOD, width)) * rng.uniform(0.5, 2, (PERIOD, 1))
+    return np.tile(rows.astype(numpy_type(dtype)).ravel(), max(_POOL // rows.size, 1))
+
+
+def fill(tensor: Tensor, argument: Argument, seed: int = 0, periodic: bool = False) -> None:
+    if periodic and argument.role == "input":
+        pool = _periodic_pool(argument.dtype, seed, argument.shape[-1])
+    else:
+        pool = _pool(argument.dtype, argument.role, seed if argument.role == "input" else 0)
+    for start in range(0, argument.size, pool.size):
         piece = pool[: argument.size - start]
         tensor._create_view(piece.shape, relative_byte_offset=start * pool.itemsize).copyfrom(piece)
 
 
-def allocate(arguments: list[Argument], device: tvm.runtime.Device) -> list:
+def allocate(arguments: list[Argument], device: tvm.runtime.Device, periodic: bool = False) -> list:
     """A tensor for each argument, or a number for a scalar."""
     values: list = []
     for seed, argument in enumerate(arguments):
@@ -47,18 +60,14 @@ def allocate(arguments: list[Argument], device: tvm.runtime.Device) -> list:
             values.append(argument.value)
         else:
             values.append(tvm.runtime.empty(argument.shape, argument.dtype, device))
-            fill(values[-1], argument, seed)
+            fill(values[-1], argument, seed, periodic)
     return values
 
 
-def end_rows(tensor: Tensor, count: int) -> np.ndarray:
-    """The first and last `count` rows of a sweep's tensor, or all of a weight."""
-    if len(tensor.shape) < 2:
-        return tensor.numpy()
+def row_range(tensor: Tensor, first: int, count: int) -> np.ndarray:
+    """Up to `count` rows of a sweep's tensor."""
     rows, width = tensor.shape[-2:]
-    count, row_bytes = min(count, rows), width * numpy_type(str(tensor.dtype)).itemsize
-    views = (
-        tensor._create_view((1, count, width), relative_byte_offset=first * row_bytes)
-        for first in (0, rows - count)
-    )
-    return np.concatenate([view.numpy() for view in views], axis=1)
+    start = first * width * numpy_type(str(tensor.dtype)).itemsize
+    return tensor._create_view(
+        (min(count, rows - first), width), relative_byte_offset=start
+    ).numpy()

@@ -1,0 +1,272 @@
+"""What keeps the benchmark fair, with the stand-in driver as the GPU."""
+
+import json
+import shutil
+import subprocess
+from collections import Counter
+
+import numpy as np
+import pytest
+import standin
+import tvm
+import tvm_ffi.libinfo
+from support.cuda import ARCH, TARGET, scheduled
+from support.profiling import run, run_json
+from tvm import te, tirx, topi
+
+from tvm_norm_rule import nvrtc
+from tvm_norm_rule.profile import bundle, read_profile, tensors
+from tvm_norm_rule.profile.check import WrongResult, checker
+from tvm_norm_rule.profile.cli import main
+from tvm_norm_rule.profile.machine import find_machine
+from tvm_norm_rule.profile.records import CANDIDATE, Case, Kernel, Profile, Timing, Variant
+from tvm_norm_rule.profile.render import FORMATS
+from tvm_norm_rule.profile.runners import Runner
+from tvm_norm_rule.profile.scoreboard import peer_rows, target_rows, winner_rows
+from tvm_norm_rule.profile.timing import Stopwatch
+
+ROWS, WIDTH = 130, 64
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sweep")
+    options = f"--norms --widths {WIDTH} --rows 2 {ROWS} --dtypes bfloat16".split()
+    assert main([*options, "--export", str(folder), "--output", "/dev/null"]) == 0
+    return folder
+
+
+@pytest.fixture
+def named_gpu(monkeypatch):
+    """Under another name, the stand-in's count of work is taken for a time."""
+    monkeypatch.setenv("STANDIN_NAME", "Made-up GPU")
+
+
+@pytest.mark.standin
+def test_the_stated_bytes_are_those_that_the_rule_and_the_copy_move(sweep):
+    load = bundle.loader(sweep, ARCH)
+    for kernel in bundle.read_bundle(sweep).kernels:
+        rows, weights = {"rms_norm": (2, 1), "layer_norm": (2, 2), "add_rms_norm": (4, 1)}[
+            kernel.case.op
+        ]
+        assert kernel.bytes == (rows * kernel.case.rows + weights) * WIDTH * 2
+        copy = kernel.variant("copy")
+        source, result = tensors.allocate(copy.arguments, tvm.cuda())
+        load(copy.steps[0].library)["main"](source, result)
+        moved = [
+            standin.driver().standin_bytes(t.data_ptr(), t is result) for t in (source, result)
+        ]
+        assert moved == [kernel.bytes / 2] * 2
+        np.testing.assert_array_equal(result.numpy(), source.numpy())
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("cache", ["cold", "warm"])
+def test_all_variants_take_turns_with_one_count_and_cold_samples_follow_a_flush(
+    cache, sweep, tmp_path, capsys, monkeypatch, named_gpu
+):
+    monkeypatch.setenv("STANDIN_LOG", str(tmp_path / "log"))
+    profile = run_json(
+        capsys, "--replay", sweep, "--ops", "rms_norm", "--rows", 2, "--cache", cache
+    )
+    events = [line.split() for line in (tmp_path / "log").read_text().splitlines()]
+    flush = ["copy", str(3 * find_machine("cuda").cache_bytes // 2)]  # read and written
+    count = events[-1][1]
+    sample = [flush, ["graph", count]] if cache == "cold" else [["graph", count]]
+    assert int(count) > 1 and events[-60 * len(sample) :] == sample * 60  # 15 each of 4 variants
+    assert (flush in events) == (cache == "cold")
+    assert "multiprocessors at 1 of 10 MHz, memory at 2 of 20" in profile["environment"]["clocks"]
+    # The stand-in counts 2 for a launch and 1 for each instruction, so this is for one call.
+    assert 2 < profile["kernels"][0]["variants"][-1]["timing"]["median_us"] < 12
+
+
+def test_the_count_does_not_depend_on_what_a_call_costs_the_host(monkeypatch):
+    batches, stopwatch = {}, Stopwatch(find_machine("cuda"), False, lambda _: None)
+
+    def capture(batch, name, _):
+        batches[name] = len(batch)
+        return lambda: 1e-5 + 2e-6 * len(batch)  # a replay has a fixed cost
+
+    monkeypatch.setattr("tvm_norm_rule.profile.cuda_graph.capture", capture)
+    costs = {"ours": 1, "peer": 50_000}
+    times = stopwatch.compare(
+        {n: Runner([lambda c=c: sum(range(c))], list, n) for n, c in costs.items()}
+    )
+    assert batches["ours"] == batches["peer"] > 100
+    assert times["ours"].median_us == times["peer"].median_us
+
+
+@pytest.mark.standin
+def test_a_stand_ins_clock_is_never_shown(sweep, capsys):
+    options = ("--replay", sweep, "--ops", "rms_norm", "--rows", 2)
+    status, out, err = run(capsys, *options, "--format", "json")
+    assert status == 0 and "median_us" not in out and " us" not in err
+    assert "stand-in driver" in json.loads(out)["notes"][0]
+
+
+@pytest.mark.parametrize("row", [0, 60, 61, 77, ROWS - 1])
+def test_a_wrong_value_in_any_row_is_found(row, sweep):
+    load, kernel = bundle.loader(sweep, ARCH), bundle.read_bundle(sweep).kernels[1]
+    values = tensors.allocate(kernel.arguments, tvm.cuda(), periodic=True)
+    check = checker(kernel, load(kernel.reference)["main"], values)
+    load(kernel.variants[0].steps[0].library)["main"](*values)
+    check(values[-1:])
+    result = values[-1].numpy()
+    result[0, row, 5] += 1
+    with pytest.raises(WrongResult, match=f"row {row} of {ROWS}"):
+        check([values[-1].copyfrom(result)])
+
+
+@pytest.mark.parametrize("fault", ["illegal address", "crash"])
+def test_a_variant_that_takes_the_process_down_is_named_and_the_rest_go_on(
+    fault, sweep, tmp_path, capsys, named_gpu
+):
+    folder = shutil.copytree(sweep, tmp_path / "b")
+    profile = read_profile(folder / "manifest.json")
+    x, w = te.placeholder((1, 2, WIDTH), "bfloat16"), te.placeholder((WIDTH,), "bfloat16")
+    func = te.create_prim_func([x, w, topi.nn.rms_norm(x, w, [2])]).with_attr(
+        "global_symbol", "main"
+    )
+    if fault == "crash":
+        func = func.with_body(tirx.Evaluate(tirx.call_extern("int32", "abort")))
+
+    def straying(source):
+        return nvrtc.compile_cuda(source.replace("ptr + ", "ptr + (1L << 40) + "), ARCH).cubin
+
+    with nvrtc.compiling_for(ARCH, straying):
+        built = tvm.tirx.build(func if fault == "crash" else scheduled(func), TARGET)
+    built.export_library(str(folder / "bad.so"))
+    profile.kernels[0].variant("stock").steps[0].library = "bad"
+    (folder / "manifest.json").write_text(profile.to_json())
+
+    status, out, _ = run(capsys, "--replay", folder, "--rows", 2, "--format", "json")
+    variants = [(k["name"], v) for k in json.loads(out)["kernels"] for v in k["variants"]]
+    ((case, failed),) = [
+        (name, variant)
+        for name, variant in variants
+        if not variant["timing"] and not variant["absent"]
+    ]
+    assert (status, case, failed["name"]) == (1, f"rms_norm bfloat16 2x{WIDTH}", "stock")
+    assert ("SIGABRT" if fault == "crash" else "CUDA") in failed["error"]
+
+
+# The functions and arguments of FlashInfer's library, on the kernels of a bundle.
+LOOK_ALIKE = """
+#include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/extra/module.h>
+#include <tvm/ffi/function.h>
+using namespace tvm::ffi;
+template <class... T> void Call(const char* path, T... flat) {
+  static auto& loaded = *new Map<String, Module>;
+  if (!loaded.count(path)) loaded.Set(path, Module::LoadFromFile(path));
+  auto view = *Function::GetGlobal("runtime.TVMTensorCreateView");
+  auto whole = [&](Tensor t) {
+    return t.ndim() == 1 ? Any(t) : view(t, Shape{1, t.size(0), t.size(1)}, t.dtype(), 0);
+  };
+  (*loaded[path]->GetFunction("main"))(whole(flat)...);
+}
+void Rms(Tensor y, Tensor x, Tensor w, double, bool) { Call(RMS, x, w, y); }
+void Add(Tensor x, Tensor r, Tensor w, double, bool) { Call(ADD, x, r, w, x, r); }
+void Layer(Tensor y, Tensor x, Tensor w, Tensor b, double) {}
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(rmsnorm, Rms);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(fused_add_rmsnorm, Add);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(layernorm, Layer);
+"""
+
+
+def test_a_prebuilt_flashinfer_library_is_checked_timed_and_labelled(
+    sweep, tmp_path, capsys, named_gpu
+):
+    rule = {
+        k.case.op: sweep / f"{k.variants[0].steps[0].library}.so"
+        for k in bundle.read_bundle(sweep).kernels
+    }
+    paths = [f'-DRMS="{rule["rms_norm"]}"', f'-DADD="{rule["add_rms_norm"]}"']
+    includes = [f"-I{folder}" for folder in tvm_ffi.libinfo.include_paths()]
+    command = [
+        "g++",
+        "-std=c++17",
+        "-shared",
+        "-fPIC",
+        *paths,
+        *includes,
+        "-xc++",
+        "-",
+        "-o",
+        tmp_path / "fi.so",
+    ]
+    subprocess.run(command, input=LOOK_ALIKE, text=True, check=True)
+
+    options = ("--replay", sweep, "--rows", 2, "--format", "json", "--flashinfer")
+    profile = json.loads(run(capsys, *options, tmp_path / "fi.so")[1])
+    outcomes = Counter(
+        (kernel["case"]["op"], "timed" if v["timing"] else v["absent"] or v["error"][:11])
+        for kernel in profile["kernels"]
+        for v in kernel["variants"]
+        if v["name"].startswith("FlashInfer CUDA")
+    )
+    assert outcomes == {
+        ("rms_norm", "timed"): 2,
+        ("add_rms_norm", "timed"): 2,
+        ("layer_norm", "WrongResult"): 1,  # this one computes nothing
+        ("layer_norm", "its layer_norm has no dependent launch"): 1,
+    }
+    notes = " ".join(profile["notes"])
+    assert "FlashInfer's CUDA backend, dependent launch off" in notes and "launch on" in notes
+
+    status, _, err = run(capsys, *options, rule["rms_norm"])
+    assert status == 2 and "is not FlashInfer's norm library" in err
+
+
+def scored(*cases):
+    def kernel(rows, times):
+        variants = [
+            Variant(
+                name.replace("_", CANDIDATE),
+                timing=us and Timing(us, 0.01, "made up"),
+                error=None if us else "wrong",
+            )
+            for name, us in times.items()
+        ]
+        return Kernel("Norms", "", 1, 8, [], variants, case=Case("rms_norm", "float16", rows, 64))
+
+    return Profile("", "cuda", "sm_90", [kernel(*case) for case in cases], measured=True)
+
+
+def test_the_scoreboard():
+    profile = scored(
+        (1, {"NormRule": 2, "stock": 4, "torch": 3, "quack": 1, "copy": 1.9, "_a": 1, "_b": 2}),
+        (8192, {"NormRule": 10, "stock": 80, "torch": 20, "copy": 9, "_a": 40, "_b": 2.5}),
+    )
+    rows = target_rows(profile)
+    assert [row["value"] for row in rows] == pytest.approx([0.9, 0.95, 2, 4, 0.5, 1])
+    assert [row["met"] for row in rows] == ["no", "yes", "yes", "yes", "no", "no"]
+    assert [(r["winner"], r["gain"]) for r in winner_rows(profile)] == [("b", pytest.approx(2))]
+
+
+@pytest.mark.parametrize(
+    ("peers", "met"),
+    [
+        ({}, "not contested"),
+        ({"dl.RMSNorm": 4}, "not contested"),
+        ({"dl.RMSNorm": 4, "torch": 3, "FlashInfer": None}, "not contested"),
+        ({"dl.RMSNorm": 1}, "no"),
+        ({"torch": 3, "FlashInfer CUDA": 3}, "yes"),
+    ],
+    ids=str,
+)
+def test_the_target_against_peers_is_claimed_only_against_a_hand_written_kernel(peers, met):
+    profile = scored((1, {"NormRule": 2, **peers}))
+    ran = [name for name, time in peers.items() if time]
+    assert [(r["met"], r["against"]) for r in target_rows(profile)[-2:]] == [
+        (met, ", ".join(ran) or "nobody")
+    ] * 2
+    assert [row["peer"] for row in peer_rows(profile) if row["ran"] == "yes"] == ran
+    assert any(
+        line.split()[:2] == ["quack", "no"] for line in FORMATS["table"](profile).splitlines()
+    )
+
+
+def test_a_case_in_which_the_rule_failed_loses_the_target():
+    profile = scored((1, {"NormRule": 2, "stock": 9}), (2, {"NormRule": None, "stock": 9}))
+    assert [row["met"] for row in target_rows(profile)[2:4]] == ["no", "no"]

@@ -1,0 +1,19 @@
+"""What a kit holds: the names that packing and running agree on."""
+
+from dataclasses import dataclass
+
+from ..profile.records import Case
+
+MANIFEST, FLASHINFER_LIBRARY = "kit.json", "flashinfer_norm.so"
+# The bundles.
+SWEEP, CANDIDATES, MODEL, WHOLE_STEP = "sweep", "candidates", "model", "whole-step"
+PIPELINE = "get_pipeline"  # the whole step's variant beside stock
+
+
+@dataclass
+class Contents:
+    identity: str  # of this packing; results are resumed only with the kit that began them
+    packed_by: str
+    arch: str
+    quick: list[Case]
+    sanitized: list[Case]

@@ -1,0 +1,105 @@
+"""A kit's results as one Markdown page."""
+
+from dataclasses import astuple, replace
+
+from ..profile.clocks import describe_clocks
+from ..profile.records import STOCK, Profile
+from ..profile.render import markdown
+from ..profile.rows import Row, ratio
+from ..profile.tables import Column, Table, notes_of, tables_of
+from . import stages
+from .results import Results, Stage
+
+_DESCRIPTIONS = {
+    stages.CHECKS: "NormRule's results, in every row of the sweep",
+    stages.QUICK: "The quick benchmark",
+    stages.CANDIDATES: "The rule's other plans",
+    stages.MODEL: "A model's profile",
+    stages.WHOLE_STEP: "A whole step, stock against get_pipeline",
+    **{tool: f"compute-sanitizer's {tool}" for tool in stages.SANITIZERS},
+    stages.REST: "The rest of the sweep",
+}
+
+
+def failures(name: str, stage: Stage) -> list[str]:
+    """Stock's wrong logits are a finding about stock, and stand in the whole step's own table."""
+    return (stage.findings or []) + [
+        f"{kernel.name} ({variant.name}): {variant.error}"
+        for kernel in stage.profile.kernels
+        for variant in kernel.variants
+        if variant.error and (name, variant.name) != (stages.WHOLE_STEP, STOCK)
+    ]
+
+
+def summary(results: Results) -> str:
+    rows = [
+        {
+            "stage": name,
+            "what": _DESCRIPTIONS[name],
+            "done": len(stage.profile.kernels),
+            "total": stage.total,
+            "failed": len(failures(name, stage)),
+        }
+        for name, stage in results.stages.items()
+    ]
+    columns = [Column("Stage", "stage"), Column("What", "what")]
+    columns += [Column(key.capitalize(), key, "d") for key in ("done", "total", "failed")]
+    notes = [f"Packed by: {results.packed_by}", *(f"Run: {run}" for run in results.runs)]
+    for name, stage in results.stages.items():
+        notes += stage.profile.notes
+        notes += [f"Failed in {name}: {failure}" for failure in failures(name, stage)[:10]]
+    title = f"The benchmark on: {results.card}"
+    return markdown(title, list(dict.fromkeys(notes)), [Table("Stages", columns, rows)])
+
+
+def report(results: Results) -> str:
+    found = {name: stage.profile for name, stage in results.stages.items()}
+    sections = [
+        (
+            "Norm kernels against peers",
+            _sweep(results.stages[stages.QUICK], results.stages[stages.REST]),
+        ),
+        (_DESCRIPTIONS[stages.CANDIDATES], found[stages.CANDIDATES]),
+        (found[stages.MODEL].title, found[stages.MODEL]),
+    ]
+    parts = [markdown(title, notes_of(p), tables_of(p), 2) for title, p in sections if p.kernels]
+    if (step := found[stages.WHOLE_STEP]).kernels:
+        parts.append(_whole_step(step))
+    return "\n".join([summary(results), *parts])
+
+
+def _sweep(quick: Stage, rest: Stage) -> Profile:
+    both = quick.profile.kernels + rest.profile.kernels
+    first = quick.profile if quick.profile.kernels else rest.profile
+    clocks = {"clocks": describe_clocks(quick.clocks + rest.clocks)} if first.measured else {}
+    return replace(
+        first,
+        kernels=sorted(both, key=lambda kernel: astuple(kernel.case) if kernel.case else ()),
+        environment=first.environment | clocks,
+        notes=list(dict.fromkeys(quick.profile.notes + rest.profile.notes)),
+    )
+
+
+def _whole_step(profile: Profile) -> str:
+    rows: list[Row] = [
+        {
+            "input": kernel.name,
+            "pipeline": variant.name,
+            "calls": (variant.code or {}).get("launches"),
+            "result": variant.error or "matches PyTorch",
+            "us": kernel.time_us(variant.name),
+            "spread": 100 * variant.timing.spread if variant.timing else None,
+            "speed_up": ratio(kernel.time_us(STOCK), kernel.time_us(variant.name)),
+        }
+        for kernel in profile.kernels
+        for variant in kernel.variants
+    ]
+    columns = [Column("Input", "input"), Column("Pipeline", "pipeline")]
+    columns += [Column("Kernel calls (counted)", "calls", "d"), Column("Result", "result")]
+    if profile.measured:
+        columns += [Column("Time (us)", "us", ".1f"), Column("IQR (%)", "spread", ".1f")]
+        columns.append(Column("Speed-up", "speed_up", ".3f"))
+    notes = [note for note in notes_of(profile) if not note.startswith(("Failed:", "A floor"))]
+    return markdown(
+        _DESCRIPTIONS[stages.WHOLE_STEP], notes, [Table(profile.title, columns, rows)], 2
+    )

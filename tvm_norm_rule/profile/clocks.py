@@ -1,0 +1,42 @@
+"""The GPU's clocks, from the NVML library that comes with the driver."""
+
+import ctypes
+from collections.abc import Sequence
+
+Reading = list[int]  # in MHz: multiprocessors, their maximum, memory, its maximum
+_MULTIPROCESSORS, _MEMORY = 1, 2
+
+
+def read_clocks() -> Reading | None:
+    try:
+        nvml, driver = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    # NVML numbers the cards in its own way.
+    bus, card, mhz = ctypes.create_string_buffer(32), ctypes.c_void_p(), ctypes.c_uint()
+    if (
+        driver.cuDeviceGetPCIBusId(bus, len(bus), 0)
+        or nvml.nvmlInit_v2()
+        or nvml.nvmlDeviceGetHandleByPciBusId_v2(bus, ctypes.byref(card))
+    ):
+        return None
+    reading = []
+    for clock in (_MULTIPROCESSORS, _MEMORY):
+        for query in (nvml.nvmlDeviceGetClockInfo, nvml.nvmlDeviceGetMaxClockInfo):
+            if query(card, clock, ctypes.byref(mhz)):
+                return None
+            reading.append(mhz.value)
+    return reading
+
+
+def describe_clocks(readings: Sequence[Reading | None]) -> str:
+    if not any(readings):
+        return "unknown, as NVML gave none"
+    sm, most_sm, memory, most_memory = (
+        " to ".join(map(str, sorted({min(values), max(values)})))
+        for values in zip(*filter(None, readings))
+    )
+    return (
+        f"multiprocessors at {sm} of {most_sm} MHz, memory at {memory} of {most_memory} MHz, "
+        "read after each kernel's samples"
+    )
