@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .fuse import FuseNorms
     from .norm import Refusal
+    from .onnx_import import from_onnx
     from .pipeline import explain_module, get_pipeline
     from .plan import Plan
     from .rule import NormRule, explain
@@ -19,6 +20,7 @@ __all__ = [
     "Refusal",
     "explain",
     "explain_module",
+    "from_onnx",
     "get_pipeline",
     "torch_convert_map",
 ]
@@ -31,6 +33,7 @@ _MODULE_OF = {
     "Refusal": "norm",
     "explain": "rule",
     "explain_module": "pipeline",
+    "from_onnx": "onnx_import",
     "get_pipeline": "pipeline",
     "torch_convert_map": "torch_import",
 }

@@ -87,13 +87,38 @@ def walk(node: Any, visit: Callable[[Any], None]) -> None:
         tvm_ffi.structural_walk(node, visit)
 
 
-def map_calls(stmt: tirx.Stmt, rewrite: Callable[[Expr], Expr]) -> tirx.Stmt:
-    """`stmt` with each call replaced by `rewrite(call)`, operands first."""
+def nodes_in(stmt: tirx.Stmt, kinds: Any) -> list[Any]:
+    found: list[Any] = []
+    walk(stmt, lambda node: found.append(node) if isinstance(node, kinds) else None)
+    return found
+
+
+def map_nodes(stmt: tirx.Stmt, kinds: tuple[Any, ...], rewrite: Callable[[Any], Any]) -> tirx.Stmt:
+    """`stmt` with each node of those kinds replaced by `rewrite(node)`, from the inside out."""
     if hasattr(tirx, "stmt_functor"):
-        return tirx.stmt_functor.ir_transform(
-            stmt, None, rewrite, [Call.__tvm_ffi_type_info__.type_key]
-        )
-    return tvm_ffi.structural_map(stmt, (Call, rewrite))
+        keys = [kind.__tvm_ffi_type_info__.type_key for kind in kinds]
+        return tirx.stmt_functor.ir_transform(stmt, None, rewrite, keys)
+    return tvm_ffi.structural_map(stmt, (kinds, rewrite))
+
+
+def name_of(var: Any) -> str:
+    return str(var.name if hasattr(var, "name") else var.name_hint)
+
+
+def pointer_name(expr: Expr) -> str:
+    """The name of the buffer whose `data` this is, or else ""."""
+    if isinstance(expr, Call) and getattr(expr.op, "name", "") == "tirx.buffer_data":
+        return name_of(expr.args[0])
+    return name_of(expr) if isinstance(expr, tirx.Var) and dtype_of(expr) == "handle" else ""
+
+
+def assertion(condition: Expr, message: str) -> tirx.Stmt:
+    """Raises ValueError on the host. Versions take the first two arguments in either order."""
+    text = _first("ir.StringImm", "tirx.StringImm")
+    try:
+        return tirx.AssertStmt(text("ValueError"), condition, [text(message)])
+    except TypeError:
+        return tirx.AssertStmt(condition, text("ValueError"), [text(message)])
 
 
 def type_of(expr: relax.Expr) -> Any:

@@ -9,6 +9,7 @@ import tvm
 from tvm import tirx
 
 from . import compat
+from .alignment import with_alignment
 from .compat import Buffer, Expr
 from .device import WARP, Device
 from .norm import NORM_ATTRIBUTE, Norm, Value
@@ -43,9 +44,8 @@ def build_kernel(func: tirx.PrimFunc, norm: Norm, plan: Plan, device: Device) ->
 
     row = block * plan.rows_per_block + row_in_block
     start = allocate("start", "int64", 1)
-    thread = _Thread(
-        Tile(norm, plan, device, {b: v for b, (v, _) in views.items()}, row, lane, start)
-    )
+    tile = Tile(norm, plan, device, {b: v for b, (v, _) in views.items()}, row, lane, start)
+    thread = _Thread(tile)
     body = when(_row_guard(row, rows, plan), thread.body())
     declarations = [declaration for _, declaration in views.values()]
     declarations += [tirx.AllocBuffer(buffer) for buffer in (start, *thread.buffers)]
@@ -59,7 +59,8 @@ def build_kernel(func: tirx.PrimFunc, norm: Norm, plan: Plan, device: Device) ->
     # The runtime launches one block for a grid of 0. Saying so keeps TVM from dropping the guard.
     blocks = tirx.max(tirx.ceildiv(rows, int64(plan.rows_per_block)), int64(1))
     nest = _block("root", thread_loop(block, blocks, "blockIdx.x", nest))
-    return func.with_body(nest).with_attr(NORM_ATTRIBUTE, json.dumps(asdict(plan)))
+    func = func.with_body(nest).with_attr(NORM_ATTRIBUTE, json.dumps(asdict(plan)))
+    return with_alignment(func, tile.alignments)
 
 
 def _row_guard(row: Expr, rows: Expr, plan: Plan) -> Expr | None:
@@ -182,6 +183,7 @@ class _Thread:
         }
 
         uses = Counter(arg for value in (*sweep.values, *sweep.sums) for arg in value.args)
+        uses.update(arg for value in sweep.values if _is_power(value) for arg in value.args)
         uses.update([*sweep.kept, *(output.value for output in sweep.outputs)])
 
         def one_element(at: Expr) -> Stmts:
@@ -231,12 +233,17 @@ def _accumulator_type(total: Value) -> str:
     return "float32" if total.dtype in HALF_TYPES else total.dtype
 
 
+def _is_power(value: Value) -> bool:
+    """Its mended form uses each operand several times."""
+    return value.op == "call" and value.detail == POWER
+
+
 def _expression(value: Value, args: list[Expr]) -> Expr:
     if value.op == "Cast":
         return tirx.Cast(value.dtype, *args)
     if value.op != "call":
         return getattr(tirx, value.op)(*args)
-    if value.detail == POWER:
+    if _is_power(value):
         return mended_power(*args)
     if value.detail == ROUNDED_DIVISION:
         return tirx.call_pure_extern(value.dtype, value.detail, *args)

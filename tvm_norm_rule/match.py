@@ -1,7 +1,5 @@
 """Decides whether a PrimFunc is a norm, by what it computes."""
 
-from collections.abc import Iterator
-
 from tvm import tirx
 
 from . import compat
@@ -22,6 +20,7 @@ _STORED_TYPES = {
 }
 _STORED_TYPES |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 _SUMMED_TYPES = {"float16", "bfloat16", "float32", "float64"}
+FUSE_FIRST = "; if the square is a kernel of its own, run FuseNorms before LegalizeOps"
 ROOTS = ("tirx.sqrt", "tirx.rsqrt")
 
 
@@ -58,18 +57,16 @@ def _kind_of_norm(outputs: tuple[Output, ...], has_columns: bool) -> str:
     """A norm scales each row by the square root of a sum of squares, and sums nothing else."""
     values = ancestry(output.value for output in outputs)
     roots = [v for v in values if v.op == "call" and v.detail in ROOTS and not v.per_column]
-    roots = [root for root in roots if any(_sums(root))]
-    if not roots:
+    if not any(root.sweep for root in roots):
         raise Declined("it takes no square root of a sum over the row")
-    roots = [root for root in roots if any(is_square(s.args[0]) for s in _sums(root))]
+    of_squares = _descendants(values, {v for v in values if v.op == "sum" and is_square(v.args[0])})
+    roots = [root for root in roots if root in of_squares]
     if not roots:
-        raise Declined(
-            "what it sums is not squared in this function; "
-            "if the square is a kernel of its own, run FuseNorms before LegalizeOps"
-        )
-    if not any(_scales_by(value, roots) and value.per_column == has_columns for value in values):
+        raise Declined(f"what it sums is not squared in this function{FUSE_FIRST}")
+    of_roots = _descendants(values, set(roots))
+    if not any(_scales_by(value, of_roots) and value.per_column == has_columns for value in values):
         raise Declined("it computes a row's statistic but does not scale the row by it")
-    statistics = {total for root in roots for total in _sums(root)}
+    statistics = {value for value in ancestry(roots) if value.op == "sum"}
     for value in values:
         if value.op == "sum" and value not in statistics:
             raise Declined("it has a further sum that is no part of the norm")
@@ -80,13 +77,17 @@ def _kind_of_norm(outputs: tuple[Output, ...], has_columns: bool) -> str:
     return "rms_norm" if all(is_square(s.args[0]) for s in statistics) else "layer_norm"
 
 
-def _sums(value: Value) -> Iterator[Value]:
-    return (v for v in ancestry([value]) if v.op == "sum")
+def _descendants(values: list[Value], sources: set[Value]) -> set[Value]:
+    """`sources` and all that is computed from them. `values` has operands first."""
+    found = set(sources)
+    for value in values:
+        if not found.isdisjoint(value.args):
+            found.add(value)
+    return found
 
 
-def _scales_by(value: Value, roots: list[Value]) -> bool:
-    factors = [arg for arg in value.args if not arg.per_column]
-    return value.op in ("Mul", "Div") and not set(roots).isdisjoint(ancestry(factors))
+def _scales_by(value: Value, factors: set[Value]) -> bool:
+    return value.op in ("Mul", "Div") and any(a in factors and not a.per_column for a in value.args)
 
 
 def _check_dense(buffer: Buffer) -> None:

@@ -25,6 +25,7 @@ PIPELINE = "mlc_llm"
 REPLACED_PASS = "FuseAddRMSNorm"
 # The first to schedule anything. ApplyDefaultSchedule is no anchor, as it runs once a function.
 FIRST_SCHEDULING_PASS = "LowBatchGemvSpecialize"
+_BUILD_ELSEWHERE = ("chat", "serve", "router", "calibrate")
 _MOVED = "this mlc-llm is not one that tvm_norm_rule can hook into"
 
 
@@ -106,9 +107,11 @@ def _with_rule(
 def _hook(target: tvm.target.Target, seen: list[str], report: Callable[[str], None]) -> Any:
     from tvm.s_tir import dlight as dl
 
-    from .fuse import FuseNorms
-    from .pipeline import explain_kernels
+    from .census import explain_kernels
+    from .fuse import fuse_norms
     from .rule import NormRule
+
+    left: dict[Any, str] = {}
 
     @tvm.ir.instrument.pass_instrument
     class Hook:
@@ -117,10 +120,10 @@ def _hook(target: tvm.target.Target, seen: list[str], report: Callable[[str], No
         def should_run(self, mod: tvm.IRModule, info: Any) -> bool:
             seen.append(info.name)
             if info.name == REPLACED_PASS:
-                mod.update(tvm.transform.Sequential([FuseNorms()])(mod))
+                mod.update(fuse_norms(mod, left))
             elif info.name == FIRST_SCHEDULING_PASS:
                 _require_seen(REPLACED_PASS, seen)
-                report(_summary(explain_kernels(mod, target)))
+                report(_summary(explain_kernels(mod, target, left)))
                 with target:
                     mod.update(dl.ApplyDefaultSchedule(NormRule())(mod))
             return bool(info.name != REPLACED_PASS)
@@ -167,6 +170,11 @@ def main(argv: list[str] | None = None) -> int:
     own_argv = sys.argv
     try:
         enabled, rest = _split_flag(sys.argv[1:] if argv is None else argv)
+        if enabled and (command := next(iter(rest), None)) in _BUILD_ELSEWHERE:
+            raise MlcError(
+                f"`{command}` builds in another process, where {FLAG} has no effect; first run "
+                f"`compile --opt {FLAG}=1 -o model.so`, then pass `--model-lib model.so` without it"
+            )
         _require_mlc_llm()
         sys.argv = ["mlc_llm", *rest]
         with norm_rule() if enabled else nullcontext():

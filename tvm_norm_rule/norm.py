@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from .compat import Buffer, Expr
@@ -55,6 +56,7 @@ class Value:
     per_column: bool  # it varies along the row
     sweep: int  # how many sums, one after another, must finish before it is known
     height: int
+    reads_memory: bool
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class Norm:
     column_extents: tuple[Expr, ...]
     outputs: tuple[Output, ...]
 
-    @property
+    @cached_property
     def values(self) -> list[Value]:
         return ancestry(output.value for output in self.outputs)
 

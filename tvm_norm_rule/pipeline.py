@@ -1,35 +1,50 @@
 """The passes put together, for `tvm.compile` and for questions about a whole module."""
 
-from typing import Any
+import logging
 
 import tvm
-from tvm import relax, tirx
+from tvm import relax
 from tvm.ir.transform import Pass
 from tvm.relax.backend.cuda import pipeline as cuda_passes
 from tvm.s_tir import dlight as dl
 from tvm.target import Target
 
-from . import compat
-from .fuse import FuseNorms
-from .match import ROOTS
+from .census import DECLINED_ATTRIBUTE, explain_kernels
+from .fuse import fuse_norms
+from .fuse.graph import Outline
 from .norm import Refusal
 from .plan import Plan
 from .power import MendPowers
-from .rule import NormRule, explain
+from .rule import NormRule
+
+logger = logging.getLogger("tvm_norm_rule")
 
 
 def get_pipeline(target: Target | dict | str) -> Pass:
     """TVM's default pipeline for `target`; on CUDA, with FuseNorms, NormRule and a safe `power`.
 
-    tvm.compile(mod, target, relax_pipeline=get_pipeline(target))
+        tvm.compile(mod, target, relax_pipeline=get_pipeline(target))
+
+    It logs what it takes, and a warning with the reason for each norm that it leaves to stock.
     """
     target = Target(target)
     if target.kind.name != "cuda":
         return relax.get_default_pipeline(target)
-    ours = [dl.ApplyDefaultSchedule(NormRule()), MendPowers()]
-    passes = _before("ApplyDefaultSchedule", ours, _fusing(target))
+    left: dict[Outline, str] = {}
+    ours = [_reporting(target, left), dl.ApplyDefaultSchedule(NormRule()), MendPowers()]
+    passes = _before("ApplyDefaultSchedule", ours, _fusing(target, left))
     lowering = [*cuda_passes.dataflow_lower_passes(target), *cuda_passes.finalize_passes(target)]
     return _under_target(target, passes + lowering)
+
+
+def explain_module(mod: tvm.IRModule, target: Target | dict | str) -> dict[str, Plan | Refusal]:
+    """For each norm, by the name of its kernel, NormRule's plan or its reason for declining.
+
+    A module that still has Relax operators is first lowered as `get_pipeline` would lower it.
+    """
+    target = Target(target)
+    left: dict[Outline, str] = {}
+    return explain_kernels(to_unscheduled_kernels(mod, target, _fusing(target, left)), target, left)
 
 
 def stock_passes(target: Target) -> list[Pass]:
@@ -43,8 +58,30 @@ def to_unscheduled_kernels(mod: tvm.IRModule, target: Target, passes: list[Pass]
     return _under_target(target, lowering)(mod) if _has_operators(mod) else mod
 
 
-def _fusing(target: Target) -> list[Pass]:
-    return _before("LegalizeOps", [FuseNorms()], stock_passes(target))
+def _fusing(target: Target, left: dict[Outline, str]) -> list[Pass]:
+    """Stock's passes with FuseNorms, which puts its reasons for leaving a norm into `left`."""
+
+    @tvm.transform.module_pass(opt_level=0, name="FuseNorms")
+    def fuse(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        left.clear()
+        return fuse_norms(mod, left)
+
+    return _before("LegalizeOps", [fuse], stock_passes(target))
+
+
+def _reporting(target: Target, left: dict[Outline, str]) -> Pass:
+    @tvm.transform.module_pass(opt_level=0, name="ReportNorms")
+    def report(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        verdicts = explain_kernels(mod, target, left)
+        declined = {name: verdict for name, verdict in verdicts.items() if not verdict}
+        taken = [name for name in verdicts if name not in declined]
+        logger.info("get_pipeline: norm kernels taken: %s", ", ".join(taken) or "none")
+        for name, refusal in declined.items():
+            logger.warning("NormRule leaves the norm in %s to TVM's own rules: %s", name, refusal)
+            mod[name] = mod[name].with_attr(DECLINED_ATTRIBUTE, str(refusal))
+        return mod
+
+    return report
 
 
 def _before(name: str, added: list[Pass], passes: list[Pass]) -> list[Pass]:
@@ -73,36 +110,3 @@ def _has_operators(mod: tvm.IRModule) -> bool:
         if isinstance(func, relax.Function):
             relax.analysis.post_order_visit(func, visit)
     return any(found)
-
-
-def explain_module(mod: tvm.IRModule, target: Target | dict | str) -> dict[str, Plan | Refusal]:
-    """For each kernel that is or resembles a norm, NormRule's plan or its reason for declining.
-
-    A module that still has Relax operators is first lowered as `get_pipeline` would lower it.
-    """
-    target = Target(target)
-    return explain_kernels(to_unscheduled_kernels(mod, target, _fusing(target)), target)
-
-
-def explain_kernels(mod: tvm.IRModule, target: Target) -> dict[str, Plan | Refusal]:
-    verdicts = {}
-    for name, func in mod.functions_items():
-        if isinstance(func, tirx.PrimFunc):
-            verdict = explain(func, func.attrs.get("target", target))
-            if verdict or _resembles_norm(func):
-                verdicts[name.name_hint] = verdict
-    return dict(sorted(verdicts.items()))
-
-
-def _resembles_norm(func: tirx.PrimFunc) -> bool:
-    """Whether it takes a square root of something that it read."""
-    roots, loads = [], []
-
-    def visit(node: Any) -> None:
-        if isinstance(node, compat.Call) and getattr(node.op, "name", "") in ROOTS:
-            roots.append(node)
-
-    compat.walk(func.body, visit)
-    for root in roots:
-        compat.walk(tirx.Evaluate(root), lambda node: loads.append(isinstance(node, compat.Load)))
-    return any(loads)

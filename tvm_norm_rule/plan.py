@@ -37,6 +37,8 @@ BLOCK_THREADS = 128
 # Loading weights before the reduction hides their latency, which dominates a short row.
 # On a longer one the registers are better spent on more rows in flight.
 PRELOAD_WIDTH = 4096
+# A row in registers is unrolled, also where it needs few of them, and compile time grows with that.
+MAX_UNROLLED_VECTORS, MAX_UNROLLED_ELEMENTS = 64, 128
 # For a width known only at run time: the middle of what the common widths would get.
 SYMBOLIC_WIDTH_THREADS = 128
 
@@ -134,6 +136,8 @@ def _fit_registers(norm: Norm, plan: Plan, preload: bool | None) -> Plan:
     block = plan.threads_per_row * plan.rows_per_block
     budget = min(REGISTERS_PER_SM // block, REGISTERS_PER_THREAD) - SPARE_REGISTERS
     vectors = math.ceil(plan.width / (plan.vector * plan.threads_per_row))
+    if vectors > min(MAX_UNROLLED_VECTORS, MAX_UNROLLED_ELEMENTS // plan.vector):
+        return plan
     late = replace(plan, vectors_per_thread=vectors, keeps_row=True)
     early = replace(late, preloads=True)
     wants_early = plan.width <= PRELOAD_WIDTH if preload is None else preload

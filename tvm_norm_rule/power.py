@@ -26,7 +26,7 @@ class MendPowers:
         mod = mod.clone()
         for name, func in mod.functions_items():
             if isinstance(func, tirx.PrimFunc) and NORM_ATTRIBUTE not in func.attrs:
-                body = compat.map_calls(func.body, mend)
+                body = compat.map_nodes(func.body, (compat.Call,), mend)
                 mod[name] = func if body.same_as(func.body) else func.with_body(body)
         return mod
 

@@ -1,5 +1,6 @@
 """The dlight rule."""
 
+import json
 import logging
 
 from tvm import tirx
@@ -10,7 +11,7 @@ from .compat import Schedule
 from .device import WARP, Device
 from .kernel import build_kernel
 from .match import match
-from .norm import Norm, Refusal
+from .norm import NORM_ATTRIBUTE, Norm, Refusal
 from .plan import Plan, make_plans
 
 logger = logging.getLogger("tvm_norm_rule")
@@ -45,7 +46,12 @@ class NormRule(GPUScheduleRule):
 
 
 def explain(func: tirx.PrimFunc, target: Target | dict | str) -> Plan | Refusal:
-    """The plan by which `NormRule` would schedule `func`, or its reason for declining."""
+    """The plan by which `NormRule` would schedule `func`, or its reason for declining.
+
+    For a function that it has scheduled, the plan that it used.
+    """
+    if isinstance(func, tirx.PrimFunc) and NORM_ATTRIBUTE in func.attrs:
+        return Plan(**json.loads(func.attrs[NORM_ATTRIBUTE]))
     found = _analyse(func, Target(target))
     return found if isinstance(found, Refusal) else found[1][0]
 
@@ -61,8 +67,8 @@ def _analyse(func: tirx.PrimFunc, target: Target) -> tuple[Norm, list[Plan]] | R
         return Refusal(f"the target is {target.kind.name}, and NormRule is for CUDA only")
     if not isinstance(func, tirx.PrimFunc):
         return Refusal(f"it is a {type(func).__name__}, not a PrimFunc; see explain_module")
-    if func.attrs.get("tirx.is_scheduled"):
-        return Refusal("it is already scheduled")
+    if func.attrs.get("tirx.is_scheduled") or NORM_ATTRIBUTE in func.attrs:
+        return Refusal("it is already scheduled by another rule")
     device = Device.of(target)
     if device.max_threads < WARP:
         return Refusal(f"the target allows {device.max_threads} threads a block, less than a warp")

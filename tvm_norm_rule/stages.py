@@ -20,6 +20,7 @@ class Stage:
     init: Expr | None
     loops: dict[tirx.Var, Expr]  # each loop's extent, outermost first
     aliases: dict[tirx.Var, Expr]  # what the block's own variables stand for
+    axes: tuple[tirx.Var, ...]  # those of them that are its axes, and not lets
     reduced: tuple[tirx.Var, ...]  # the loops of more than one step that it reduces over
 
     @property
@@ -43,16 +44,14 @@ class Stage:
         if is_constant(plain, 0):
             return None
         raise Declined(
-            f"{self.name} uses the index `{index}`; only plain loop variables are supported, "
-            "so keep slices, reshapes and look-ups in a function of their own"
+            "a slice, reshape, look-up or other computed index is in the same kernel as the norm"
         )
 
     def _simplify(self, index: Expr) -> Expr:
         """Sees through the arithmetic of a reshape that only adds or drops unit axes."""
         ranges = {
             var: tvm.ir.Range(self.loops.get(loop, tirx.const(1, compat.dtype_of(var))))
-            for var, loop in self.aliases.items()
-            if (isinstance(loop, tirx.Var) and loop in self.loops) or is_constant(loop, 0)
+            for var, loop in ((var, self.aliases[var]) for var in self.axes)
         }
         (simple,) = compat.iter_map_simplify([index], ranges)
         return simple
@@ -111,13 +110,13 @@ def _stages_of(position: int, realize: Expr, loops: tuple[tirx.For, ...]) -> Ite
     for axis, binding in zip(block.iter_vars, realize.iter_values, strict=True):
         is_loop = isinstance(binding, tirx.Var) and binding in extents
         if not (is_loop or is_constant(binding, 0)) or not is_constant(axis.dom.min, 0):
-            raise Declined(f"{name} binds an axis to `{binding}`, not to one whole loop")
+            raise Declined(f"an axis of {name} is not one whole loop")
         aliases[axis.var] = binding
         is_long = is_loop and not is_constant(extents[binding], 1)
         if is_long and axis.iter_type == tirx.IterVar.CommReduce:
             reduced.append(binding)
 
-    stores = []
+    axes, stores = tuple(aliases), []
     for stmt in _statements(block.body):
         if isinstance(stmt, tirx.Bind):
             aliases[stmt.var] = stmt.value
@@ -130,7 +129,7 @@ def _stages_of(position: int, realize: Expr, loops: tuple[tirx.For, ...]) -> Ite
         raise Declined(f"{name} does not initialise exactly what it accumulates")
     for i, store in enumerate(stores):
         init = inits[i].value if inits else None
-        yield Stage(position, store, init, extents, aliases, tuple(dict.fromkeys(reduced)))
+        yield Stage(position, store, init, extents, aliases, axes, tuple(dict.fromkeys(reduced)))
 
 
 def _statements(stmt: tirx.Stmt) -> list[tirx.Stmt]:

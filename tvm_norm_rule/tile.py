@@ -32,6 +32,12 @@ class Tile:
             return self.plan.width // self.plan.vector
         return product(self.norm.column_extents) // self.plan.vector
 
+    @property
+    def alignments(self) -> dict[Buffer, int]:
+        """The bytes that each tensor is accessed in, where that is more than one element."""
+        lanes = {a.buffer: self._lanes(a) for a in self.norm.column_accesses if self._lanes(a) > 1}
+        return {buffer: count * item_bytes(buffer.dtype) for buffer, count in lanes.items()}
+
     def locate(self) -> Stmts:
         """Sets `start`. As a register it stays one term of each address, whatever TVM simplifies:
         nvcc splits a 16-byte store into four when its address is a longer sum."""
@@ -70,7 +76,7 @@ class Tile:
     def _copy(self, access: Access, slot: Expr, move: Callable[[Expr, Expr], tirx.Stmt]) -> Stmts:
         vector, columns = self.plan.vector, self.norm.column_extents
         axes = tuple(axis - len(self.norm.row_extents) for axis in access.axes)
-        lanes = min(vector, self._widest_access(access))
+        lanes = self._lanes(access)
 
         def offset(element: Expr) -> Expr:
             # Counted in vectors, so that TVM can see that the access is aligned.
@@ -91,12 +97,12 @@ class Tile:
 
         return unrolled("part", vector // lanes, piece)
 
-    def _widest_access(self, access: Access) -> int:
+    def _lanes(self, access: Access) -> int:
         buffer = access.buffer
         if not spans_row(self.norm, access) or str(buffer.dtype) == "bool":
             return 1
         aligned = math.gcd(ACCESS_BYTES, buffer.data_alignment)
-        lanes = max(aligned // item_bytes(buffer.dtype), 1)
+        lanes = min(max(aligned // item_bytes(buffer.dtype), 1), self.plan.vector)
         if str(buffer.dtype) in self.device.emulated_types:
             # TVM's conversions compile with up to 4 lanes of bfloat16, and with no vector of fp8.
             return min(lanes, 4 if str(buffer.dtype) == "bfloat16" else 1)

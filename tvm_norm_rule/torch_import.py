@@ -7,6 +7,7 @@ from typing import Any
 from tvm import relax
 
 from . import compat
+from .spelling import affine, converted, standardise
 from .values import HALF_TYPES
 
 # TVM's converters for these always give float32. Each with the position of its bias, if it has one.
@@ -45,35 +46,19 @@ def _rounded_once(name: str, node: Any, importer: Any, widened: list) -> relax.E
     dtype = str(node.meta["val"].dtype).removeprefix("torch.")
     if dtype not in HALF_TYPES:
         return convert(node)
+    emit = importer.block_builder.emit
     narrow = {arg: importer.env[arg] for arg in widened if arg is not None}
-    importer.env.update({arg: _as(importer, value, "float32") for arg, value in narrow.items()})
+    importer.env.update({arg: converted(emit, value, "float32") for arg, value in narrow.items()})
     result = convert(node)
     importer.env.update(narrow)
-    return _as(importer, result, dtype)
+    return converted(emit, result, dtype)
 
 
-def _as(importer: Any, value: relax.Expr, dtype: str) -> relax.Expr:
-    if compat.tensor_dtype(value) == dtype:
-        return value
-    return importer.block_builder.emit(relax.op.astype(value, dtype))
-
-
-def _native_layer_norm(node: Any, importer: Any) -> tuple[relax.Var, relax.Var, relax.Var]:
+def _native_layer_norm(node: Any, importer: Any) -> tuple[relax.Expr, ...]:
     """(y, mean, rstd). As in PyTorch on CUDA, half precision gives float32 statistics."""
     names = ("input", "normalized_shape", "weight", "bias", "eps")
-    args = dict(zip(names, node.args), **node.kwargs)
-    op, emit, convert = relax.op, importer.block_builder.emit, partial(_as, importer)
-    stored = compat.tensor_dtype(importer.env[args["input"]])
-    compute = "float64" if stored == "float64" else "float32"
-    x = convert(importer.env[args["input"]], compute)
-    axes = list(range(-len(args["normalized_shape"]), 0))
-    mean = emit(op.mean(x, axes, keepdims=True))
-    centred = emit(x - mean)
-    variance = op.mean(centred * centred, axes, keepdims=True)
-    rstd = emit(op.rsqrt(variance + relax.const(args["eps"], compute)))
-    y = emit(centred * rstd)
-    if args["weight"] is not None:
-        y = emit(y * convert(importer.env[args["weight"]], compute))
-    if args["bias"] is not None:
-        y = emit(y + convert(importer.env[args["bias"]], compute))
-    return convert(y, stored), mean, rstd
+    args, emit = dict(zip(names, node.args), **node.kwargs), importer.block_builder.emit
+    x, weight, bias = (importer.env.get(args[name]) for name in ("input", "weight", "bias"))
+    norm = standardise(emit, x, range(-len(args["normalized_shape"]), 0), args["eps"])
+    y = converted(emit, affine(emit, norm.y, weight, bias), compat.tensor_dtype(x))
+    return y, norm.mean, norm.rstd

@@ -53,6 +53,7 @@ class Tracer:
         self._extents, self._row_axes = extents, row_axes
         self._values = ValueFactory()
         self._elements: dict[tuple[Buffer, Point], Value] = {}
+        self._traced: dict[tuple, Value] = {}
         self._depth = 0
 
     def output(self, buffer: Buffer) -> Output:
@@ -95,31 +96,34 @@ class Tracer:
         term = _summed_term(stage)
         if any(axis >= self._row_axes for axis in loops.values()):
             raise Declined(
-                f"the sum {stage.name} is broadcast along another axis than it was taken over; "
-                "only norms over the trailing axes are supported"
+                "the sum runs over another axis than the trailing ones, which is not supported"
             )
         columns = self._extents[self._row_axes :]
         reduced = _in_memory_order(stage, term)
         if len(reduced) != len(columns) or not all(
             same_extent(stage.loops[loop], extent) for loop, extent in zip(reduced, columns)
         ):
-            raise Declined(f"the sum {stage.name} does not run over the output's whole row")
+            raise Declined("the sum does not run over the whole row, as in a norm over groups")
         loops = loops | {loop: self._row_axes + i for i, loop in enumerate(reduced)}
         return self._values.sum(self._value(term, stage, loops))
 
     def _value(self, expr: Expr, stage: Stage, loops: Loops) -> Value:
-        self._depth += 1
-        check_nesting(self._depth)
-        value = self._operation(stage.resolve(expr), stage, loops)
-        self._depth -= 1
-        return value
+        # An expression that is used twice, through a let or as one object, is traced once.
+        expr = stage.resolve(expr)
+        key = (expr, id(stage), tuple(loops.values()))
+        if key not in self._traced:
+            self._depth += 1
+            check_nesting(self._depth)
+            self._traced[key] = self._operation(expr, stage, loops)
+            self._depth -= 1
+        return self._traced[key]
 
     def _operation(self, expr: Expr, stage: Stage, loops: Loops) -> Value:
         kind = type(expr).__name__
         if isinstance(expr, compat.Load):
             return self._load(expr, stage, loops)
         if isinstance(expr, tirx.Var) and expr in stage.loops:
-            raise Declined(f"{stage.name} depends on an element's position")
+            raise Declined("a value depends on its element's position")
         if isinstance(expr, (tirx.Var, tirx.IntImm, tirx.FloatImm)):
             return self._values.scalar(expr)
         if kind in _OPERANDS:
@@ -143,7 +147,7 @@ class Tracer:
         axes = tuple(axis for axis in point if axis is not None)
         if list(axes) != sorted(set(axes)):
             raise Declined(
-                f"`{buffer.name}` is read transposed, or summed over an axis that is not trailing"
+                "a tensor is read transposed, or summed over an axis that is not trailing"
             )
         return self._values.load(Access(buffer, axes), any(a >= self._row_axes for a in axes))
 
@@ -152,7 +156,7 @@ class Tracer:
             if not (
                 is_constant(size, 1) if axis is None else same_extent(size, self._extents[axis])
             ):
-                raise Declined(f"the shape of `{buffer.name}` does not match the part that is used")
+                raise Declined("the shape of a tensor does not match the part of it that is used")
 
 
 def _check_finished(writer: Stage, reader: Stage, followed: list[tirx.Var | None]) -> None:

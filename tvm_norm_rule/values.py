@@ -7,7 +7,7 @@ from tvm import tirx
 
 from . import compat
 from .compat import Expr
-from .norm import Access, Declined, Value, ancestry
+from .norm import Access, Declined, Value
 from .power import POWER
 
 # Everything that walks the graph recurses, so this keeps well inside Python's stack.
@@ -75,7 +75,8 @@ class ValueFactory:
             sweep = max((arg.sweep for arg in args), default=0) + (op == "sum")
             height = max((arg.height for arg in args), default=0) + 1
             check_nesting(height)
-            self._values[key] = Value(op, dtype, args, detail, per_column, sweep, height)
+            reads = op == "load" or any(arg.reads_memory for arg in args)
+            self._values[key] = Value(op, dtype, args, detail, per_column, sweep, height, reads)
         return self._values[key]
 
 
@@ -96,7 +97,7 @@ def is_square(value: Value) -> bool:
     """Whether it is `a * a`, perhaps converted or scaled by a constant."""
     if value.op == "Mul" and value.args[0] is value.args[1]:
         return True
-    varying = [arg for arg in value.args if any(v.op == "load" for v in ancestry([arg]))]
+    varying = [arg for arg in value.args if arg.reads_memory]
     if value.op == "Div":
         return varying == [value.args[0]] and is_square(varying[0])
     return value.op in ("Cast", "Mul") and len(varying) == 1 and is_square(varying[0])

@@ -10,7 +10,7 @@ from tvm import relax
 
 from .. import compat
 from .graph import Node, Shape, shape_of, without_units
-from .stock import op_name
+from .stock import ops_in
 
 WHOLE_NORMS = ("nn.rms_norm", "nn.layer_norm")
 _ROOTS = ("sqrt", "rsqrt", "power", "std")
@@ -21,6 +21,7 @@ _REACH = 12
 
 @dataclass(eq=False)
 class Core:
+    root: Node  # the square root, or the whole operator
     nodes: set[Node]
     extents: Shape  # of the tensor that is normalised
 
@@ -32,8 +33,7 @@ def may_hold_norms(func: tvm.ir.BaseFunc) -> bool:
         or "Codegen" in func.attrs
     ):
         return False
-    ops: set[str] = set()
-    relax.analysis.post_order_visit(func, lambda expr: ops.add(op_name(expr)))
+    ops = ops_in(func)
     is_spelled_out = not ops.isdisjoint(_ROOTS) and not ops.isdisjoint(_REDUCTIONS)
     return is_spelled_out or not ops.isdisjoint(WHOLE_NORMS)
 
@@ -57,7 +57,7 @@ def find_cores(nodes: list[Node]) -> list[Core]:
 def _core_at(root: Node) -> Core | None:
     if root.op in WHOLE_NORMS:
         known = all(shape_of(arg) is not None for arg in root.binding.value.args)
-        return Core({root}, root.extents) if known and root.extents is not None else None
+        return Core(root, {root}, root.extents) if known and root.extents is not None else None
     if root.op not in _ROOTS or (root.op == "power" and not _has_exponent(root, 0.5, -0.5)):
         return None
     nodes = _statistic(root, _REACH)
@@ -69,7 +69,7 @@ def _core_at(root: Node) -> Core | None:
     for node in [n for n in scaling if n.extents == full]:
         # The numerator may be a second copy of x - mean(x).
         nodes = nodes.union(*(_centred(o, _REACH) for o in node.operands if o.extents == full))
-    return Core(nodes | scaling, full) if scaling else None
+    return Core(root, nodes | scaling, full) if scaling else None
 
 
 def _with(node: Node, found: list[set[Node]]) -> set[Node]:
@@ -118,11 +118,15 @@ def _scaling(node: Node, full: Shape, reach: int) -> set[Node]:
 
 def _is_square(node: Node) -> bool:
     if node.op != "multiply":
-        return node.op == "square" or (node.op == "power" and _has_exponent(node, 2))
+        return node.op == "square" or has_unknown_exponent(node) or _has_exponent(node, 2)
     a, b = node.binding.value.args
     return a.same_as(b) or (len(node.operands) == 2 and len({o.op for o in node.operands}) == 1)
 
 
-def _has_exponent(power: Node, *numbers: float) -> bool:
-    data = compat.constant_data(power.binding.value.args[1])
+def has_unknown_exponent(node: Node) -> bool:
+    return node.op == "power" and compat.constant_data(node.args[1]) is None
+
+
+def _has_exponent(node: Node, *numbers: float) -> bool:
+    data = compat.constant_data(node.args[1]) if node.op == "power" else None
     return data is not None and not data.shape and float(data.numpy()) in numbers

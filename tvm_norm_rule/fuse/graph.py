@@ -2,6 +2,7 @@
 
 import heapq
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import tvm_ffi
@@ -11,6 +12,7 @@ from .. import compat
 from .stock import BROADCAST, OPAQUE, StockFusion, op_name
 
 Shape = tuple[object, ...]  # an int for a static extent, and equal keys for equal symbolic ones
+Outline = tuple[int | None, ...]  # the extents other than 1, with None for a symbolic one
 RESHAPES = ("reshape", "expand_dims", "squeeze")
 
 
@@ -23,6 +25,7 @@ class Node:
     constant: bool  # FoldConstant will compute it
     elementwise: bool
     extents: Shape | None  # without the unit ones
+    stretch: int  # how many calls of outside code come before it; nothing moves across one
     users: list["Node"] = field(default_factory=list)
     kernel: list["Node"] | None = None  # the nodes that TVM would fuse it with, itself included
     region: "Region | None" = None
@@ -30,6 +33,14 @@ class Node:
     @property
     def op(self) -> str:
         return op_name(self.binding.value)
+
+    @property
+    def args(self) -> list[relax.Expr]:
+        return arguments(self.binding.value)
+
+    @property
+    def outline(self) -> Outline:
+        return outline_of(self.extents or ())
 
     @property
     def leaves_block(self) -> bool:
@@ -75,6 +86,15 @@ def in_order(nodes: set[Node]) -> list[Node]:
     return sorted(nodes, key=lambda node: node.position)
 
 
+def arguments(call: relax.Call) -> list[relax.Expr]:
+    return list(call.args[1].fields if op_name(call) == "call_tir" else call.args)
+
+
+def outline_of(extents: Iterable) -> Outline:
+    sizes = (int(e) if isinstance(e, (int, tirx.IntImm)) else None for e in extents)
+    return tuple(size for size in sizes if size != 1)
+
+
 def shape_of(expr: relax.Expr) -> Shape | None:
     kind = compat.type_of(expr)
     shape = kind.shape if isinstance(kind, compat.TensorType) else None
@@ -91,6 +111,7 @@ def read_graph(block: relax.DataflowBlock, stock: StockFusion) -> list[Node]:
     nodes: dict[relax.Var, Node] = {}
     kernels: dict[object, list[Node]] = defaultdict(list)
     last_cast: list[Node] = []
+    stretch = 0
     for position, binding in enumerate(block.bindings):
         var, value = binding.var, binding.value
         used = relax.analysis.free_vars(value)
@@ -111,7 +132,10 @@ def read_graph(block: relax.DataflowBlock, stock: StockFusion) -> list[Node]:
             constant,
             elementwise,
             without_units(shape),
+            stretch,
         )
+        # It is declared pure, but nothing shows that it leaves its arguments and their aliases be.
+        stretch += op_name(value) in ("call_pure_packed", "call_dps_packed")
         if var in stock.kernel and not constant:
             node.kernel = kernels[stock.kernel[var]]
             node.kernel.append(node)
@@ -129,7 +153,9 @@ def without_units(shape: Shape | None) -> Shape | None:
 
 def _is_elementwise(value: relax.Expr, shape: Shape | None, pattern: int) -> bool:
     op = op_name(value)
-    if shape is None or pattern == OPAQUE or op.startswith("call_") or not value.args:
+    if shape is None or pattern == OPAQUE or not value.args:
+        return False
+    if op.startswith("call_") and (op != "call_tir" or len(value.args) > 2):
         return False
     if op in RESHAPES:
         return without_units(shape_of(value.args[0])) == without_units(shape)
@@ -145,7 +171,7 @@ def _is_elementwise(value: relax.Expr, shape: Shape | None, pattern: int) -> boo
         )
 
     return pattern <= BROADCAST and all(
-        map(fits, value.args[:1] if op == "broadcast_to" else value.args)
+        map(fits, value.args[:1] if op == "broadcast_to" else arguments(value))
     )
 
 

@@ -1,10 +1,11 @@
 """Lowers a region's own operations to one PrimFunc, and calls that in their place."""
 
+import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
 from .. import compat
-from ..match import match
+from ..match import FUSE_FIRST, match
 from ..norm import Refusal
 from .graph import Region, extent_key, shape_of
 from .stock import OPAQUE, op_name
@@ -15,17 +16,17 @@ _TAKE_SCALARS = ("add", "subtract", "multiply", "divide", "power", "maximum", "m
 
 class Outliner:
     def __init__(self, builder: relax.BlockBuilder) -> None:
-        self._builder = builder
-        self._lowered: dict[object, tuple[relax.GlobalVar, str] | None] = {}
+        self._builder, self._source = builder, builder.get().clone()
+        self._lowered: dict[object, tuple[relax.GlobalVar, str] | Refusal] = {}
 
-    def outline(self, region: Region) -> str | None:
-        """Sets `region.bindings` and gives the kind of norm, or None if NormRule would decline."""
-        func, inputs = _as_function(region)
-        key = tvm_ffi.StructuralKey(func)
+    def outline(self, region: Region) -> str | Refusal:
+        """Sets `region.bindings` and gives the kind of norm, unless NormRule would decline it."""
+        mod, inputs = _as_function(region, self._source)
+        key = tvm_ffi.StructuralKey(mod)
         if key not in self._lowered:
-            self._lowered[key] = self._lower(func)
-        if (lowered := self._lowered[key]) is None:
-            return None
+            self._lowered[key] = self._lower(mod)
+        if isinstance(lowered := self._lowered[key], Refusal):
+            return lowered
         callee, kind = lowered
         results = [node.binding.var for node in region.outputs]
         types = [compat.type_of(var) for var in results]
@@ -40,23 +41,22 @@ class Outliner:
             region.bindings = [relax.VarBinding(both, call), *map(relax.VarBinding, results, items)]
         return kind
 
-    def _lower(self, func: relax.Function) -> tuple[relax.GlobalVar, str] | None:
-        builder = relax.BlockBuilder()
-        group = builder.add_func(func, "group")
+    def _lower(self, mod: tvm.IRModule) -> tuple[relax.GlobalVar, str] | Refusal:
+        builder, group, func = relax.BlockBuilder(mod), mod.get_global_var("group"), mod["group"]
         params = [relax.Var("arg", compat.type_of(param)) for param in func.params]
         with builder.function("main", params):
             builder.emit_func_output(relax.Call(group, params))
         lowered = relax.transform.FuseTIR()(relax.transform.LegalizeOps()(builder.get()))["group"]
         norm = match(lowered)
         if isinstance(norm, Refusal):
-            return None
+            return Refusal(norm.reason.removesuffix(FUSE_FIRST))
         # Opaque, so that FuseOps adds nothing that the rule might not take.
         kernel = lowered.with_attr("op_pattern", OPAQUE)
         return self._builder.add_func(kernel, f"fused_{norm.kind}"), norm.kind
 
 
-def _as_function(region: Region) -> tuple[relax.Function, list[relax.Expr]]:
-    """The region as a function, and what to call it on."""
+def _as_function(region: Region, source: tvm.IRModule) -> tuple[tvm.IRModule, list[relax.Expr]]:
+    """A module with the region as its function `group`, and what to call it on."""
     # A variable for each symbolic extent: the function could not work out n from a tensor of 4 * n.
     extents: dict[object, tirx.Var] = {}
 
@@ -69,7 +69,7 @@ def _as_function(region: Region) -> tuple[relax.Function, list[relax.Expr]]:
     inner: dict[relax.Expr, relax.Var] = {}
     bound = {node.binding.var for node in region.nodes}
     for node in region.nodes:
-        for arg in node.binding.value.args:
+        for arg in node.args:
             shape = shape_of(arg)
             if (
                 shape is None
@@ -94,12 +94,21 @@ def _as_function(region: Region) -> tuple[relax.Function, list[relax.Expr]]:
             for node in region.nodes:
                 call = node.binding.value
                 emit = builder.emit_output if node in outputs else builder.emit
-                inner[node.binding.var] = emit(
-                    compat.with_args(call, [own(a, call) for a in call.args])
-                )
+                args = [own(arg, call) for arg in node.args]
+                if node.op == "call_tir":
+                    kind = compat.TensorType(
+                        own_shape(shape_of(call) or ()), compat.tensor_dtype(call)
+                    )
+                    callee = builder.add_func(
+                        source[call.args[0]].without_attr("global_symbol"), "step"
+                    )
+                    call = relax.call_tir(callee, relax.Tuple(args), kind)
+                else:
+                    call = compat.with_args(call, args)
+                inner[node.binding.var] = emit(call)
         results = [inner[node.binding.var] for node in outputs]
         builder.emit_func_output(results if len(results) > 1 else results[0])
-    return builder.get()["group"], inputs
+    return builder.get(), inputs
 
 
 def _is_inlined(arg: relax.Expr, call: relax.Call) -> bool:

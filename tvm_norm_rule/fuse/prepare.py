@@ -8,12 +8,18 @@ import tvm
 from tvm import relax
 
 from .. import compat
+from ..spelling import affine, converted, standardise, widened
+from ..values import HALF_TYPES
+from .cores import may_hold_norms
 from .stock import op_name
 
+Rewrite = Callable[[relax.Call, relax.PyExprMutator], relax.Expr]
 
-def expand_bfloat16(mod: tvm.IRModule) -> tvm.IRModule:
-    """Spells out the operators that topi refuses in bfloat16, with the roundings of float16's."""
-    return _map_calls(mod, lambda call, m: _expand_power(_expand_layer_norm(call, m), m))
+
+def mend_operators(mod: tvm.IRModule) -> tvm.IRModule:
+    """Spells out the operators that TVM refuses to build, or builds with a wrong result."""
+    mod = _map_calls(mod, _expand_whole_norm, _widen_power)
+    return _map_calls(mod, _widen_mean, where=may_hold_norms)
 
 
 def simplify(mod: tvm.IRModule) -> tvm.IRModule:
@@ -26,51 +32,68 @@ def simplify(mod: tvm.IRModule) -> tvm.IRModule:
 
 
 def _map_calls(
-    mod: tvm.IRModule, rewrite: Callable[[relax.Call, relax.PyExprMutator], relax.Expr]
+    mod: tvm.IRModule, *rewrites: Rewrite, where: Callable[[relax.Function], bool] = lambda _: True
 ) -> tvm.IRModule:
     @relax.expr_functor.mutator
     class Mapper(relax.PyExprMutator):
         def visit_call_(self, call: relax.Call) -> relax.Expr:
-            return rewrite(self.visit_expr_post_order(call), self)
+            call = self.visit_expr_post_order(call)
+            for rewrite in rewrites:
+                call = rewrite(call, self)
+            return call
 
     mapper, mod = Mapper(), mod.clone()
     for name, func in mod.functions_items():
-        if isinstance(func, relax.Function) and "Codegen" not in func.attrs:
+        if isinstance(func, relax.Function) and "Codegen" not in func.attrs and where(func):
             mod[name] = mapper.visit_expr(func)
     return mod
 
 
-def _expand_layer_norm(call: relax.Call, mutator: relax.PyExprMutator) -> relax.Expr:
-    if op_name(call) != "nn.layer_norm":
+def _expand_whole_norm(call: relax.Call, mutator: relax.PyExprMutator) -> relax.Expr:
+    """topi refuses layer_norm in bfloat16 and float64, and rms_norm over all axes. The roundings
+    here are those of the cases that it takes."""
+    name = op_name(call)
+    if (
+        name not in ("nn.layer_norm", "nn.rms_norm")
+        or (rank := compat.type_of(call.args[0]).ndim) < 1
+    ):
         return call
-    x, gamma, beta = call.args
-    rank = compat.type_of(x).ndim
-    if compat.tensor_dtype(x) != "bfloat16" or rank < 0:
+    x, *weights = call.args
+    dtype, is_layer = compat.tensor_dtype(x), name == "nn.layer_norm"
+    axes, emit = [int(axis) % rank for axis in call.attrs.axes], mutator.builder_.emit
+    if not (dtype in ("bfloat16", "float64") if is_layer else len(axes) == rank):
         return call
-    op, emit = relax.op, mutator.builder_.emit
-    axes = [int(axis) % rank for axis in call.attrs.axes]
 
     def along_axes(weight: relax.Expr) -> relax.Expr:
         if axes != sorted(axes):
-            weight = op.permute_dims(weight, [axes.index(axis) for axis in sorted(axes)])
+            weight = emit(relax.op.permute_dims(weight, [axes.index(a) for a in sorted(axes)]))
         gaps = [axis - min(axes) for axis in range(min(axes), rank) if axis not in axes]
-        return op.expand_dims(weight, gaps) if gaps else weight
+        return emit(relax.op.expand_dims(weight, gaps)) if gaps else weight
 
-    wide = emit(op.astype(x, "float32"))
-    centred = emit(wide - op.mean(wide, axes, keepdims=True))
-    variance = op.mean(centred * centred, axes, keepdims=True)
-    y = op.astype(
-        centred * op.rsqrt(variance + relax.const(call.attrs.epsilon, "float32")), "bfloat16"
-    )
-    y = y * along_axes(gamma) if call.attrs.scale else y
-    return y + along_axes(beta) if call.attrs.center else y
+    y = standardise(emit, x, axes, call.attrs.epsilon, centre=is_layer).y
+    if not is_layer:
+        return converted(emit, affine(emit, y, along_axes(weights[0]), None), dtype)
+    used = (call.attrs.scale, call.attrs.center)
+    gamma, beta = (along_axes(weight) if on else None for weight, on in zip(weights, used))
+    return affine(emit, converted(emit, y, dtype), gamma, beta)
 
 
-def _expand_power(call: relax.Call, mutator: relax.PyExprMutator) -> relax.Expr:
-    if op_name(call) != "power" or compat.tensor_dtype(call.args[0]) != "bfloat16":
-        return call
-    wide = (mutator.builder_.emit(relax.op.astype(arg, "float32")) for arg in call.args)
-    return relax.op.astype(relax.op.power(*wide), "bfloat16")
+def _widen_power(call: relax.Call, mutator: relax.PyExprMutator) -> relax.Expr:
+    """TIR has no power for bfloat16."""
+    is_refused = op_name(call) == "power" and compat.tensor_dtype(call.args[0]) == "bfloat16"
+    return _in_float32(call, mutator) if is_refused else call
+
+
+def _widen_mean(call: relax.Call, mutator: relax.PyExprMutator) -> relax.Expr:
+    """TVM rounds the sum and the count to 16 bits before it divides, and either can overflow."""
+    is_mean = op_name(call) in ("mean", "variance", "std")
+    is_narrow = is_mean and compat.tensor_dtype(call.args[0]) in HALF_TYPES
+    return _in_float32(call, mutator) if is_narrow else call
+
+
+def _in_float32(call: relax.Call, mutator: relax.PyExprMutator) -> relax.Expr:
+    wide = compat.with_args(call, [widened(mutator.builder_.emit, arg) for arg in call.args])
+    return relax.op.astype(wide, compat.tensor_dtype(call.args[0]))
 
 
 def _plain_exponent(call: relax.Call, mutator: relax.PyExprMutator) -> relax.Expr:

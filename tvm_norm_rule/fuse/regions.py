@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import tvm
 
 from .. import compat
-from .cores import WHOLE_NORMS, Core
+from .cores import WHOLE_NORMS, Core, has_unknown_exponent
 from .graph import RESHAPES, Node, Region, in_order
 
 # Far more than a norm with an activation on either side. It bounds the work for each norm.
@@ -19,15 +19,25 @@ class RegionGrower:
         self._core_of = {node: core for core in cores for node in core.nodes}
         self._spans: list[tuple[int, int]] = []  # positions under accepted regions, merged
 
+    def obstacle(self, core: Core) -> str | None:
+        """Why the core itself cannot be one kernel, if it cannot."""
+        if any(has_unknown_exponent(node) and node.extents == core.extents for node in core.nodes):
+            return "the exponent of what it sums is a parameter, not the constant 2"
+        if len({node.stretch for node in core.nodes}) > 1:
+            return "a call into a library, which might write its input, stands between its steps"
+        if self._makes_cycle(Region(core.nodes)):
+            return "another kernel needs one of its steps and feeds a later one"
+        return None
+
     def candidates(self, core: Core) -> Iterator[Region]:
         """Regions that make no cycle and do not raise the kernel count, the largest first."""
-        if self._makes_cycle(Region(core.nodes)):
-            return
         for behind, in_front in ((True, True), (True, False), (False, True), (False, False)):
             region = Region(set(core.nodes))
             if behind:
                 self._grow_behind(region, core)
             self._grow_in_front(region, core, in_front)
+            if behind:
+                self._take_casts(region, core)
             if _is_one_kernel_already(region):
                 return
             before, after = _regroup(region)
@@ -85,8 +95,18 @@ class RegionGrower:
                     region.copies.add(node)
                     queue.append(node)
 
+    def _take_casts(self, region: Region, core: Core) -> None:
+        """A conversion of what the norm holds, such as its residual, costs it only a store."""
+        held = region.members | {n for n in region.after if n.extents == core.extents}
+        for cast in in_order({user for node in held for user in node.users if user.op == "astype"}):
+            is_alone = cast.kernel == [cast] and cast not in region.copies
+            if is_alone and self._is_free(cast, core) and not self._feeds_other(cast, core):
+                self._add(region, cast)
+
     def _is_free(self, node: Node, core: Core) -> bool:
-        return node.elementwise and not node.region and self._core_of.get(node, core) is core
+        # Someone's own TIR joins only where the norm cannot do without it.
+        is_plain = node.elementwise and node.op != "call_tir" and node.stretch == core.root.stretch
+        return is_plain and not node.region and self._core_of.get(node, core) is core
 
     def _feeds_other(self, node: Node, core: Core, casts_only: bool = False) -> bool:
         feeds = any(self._core_of.get(user, core) is not core for user in node.users)

@@ -16,6 +16,12 @@ def op_name(expr: relax.Expr) -> str:
     return expr.op.name.removeprefix("relax.") if is_op else ""
 
 
+def ops_in(func: relax.Function) -> set[str]:
+    ops: set[str] = set()
+    relax.analysis.post_order_visit(func, lambda expr: ops.add(op_name(expr)))
+    return ops
+
+
 def map_dataflow_blocks(
     func: relax.Function, rewrite: Callable[[relax.DataflowBlock], relax.DataflowBlock]
 ) -> relax.Function:
@@ -34,6 +40,10 @@ class StockFusion:
         self.pattern: dict[relax.Var, int] = {}
         self.kernel: dict[relax.Var, object] = {}
         self._tagged: dict[str, relax.Var] = {}
+        # No name in the module begins with it, so no tag is one of them.
+        self._prefix = "tag"
+        while any(name.name_hint.startswith(self._prefix) for name in mod.functions):
+            self._prefix += "_"
         legal = relax.transform.AnnotateTIROpPattern()(relax.transform.LegalizeOps()(mod))
         for name, func in legal.functions_items():
             if isinstance(func, relax.Function):
@@ -48,7 +58,7 @@ class StockFusion:
         for binding in block.bindings:
             call = binding.value
             if isinstance(binding, relax.VarBinding) and op_name(call) == "call_tir":
-                callee, tag = mod[call.args[0]], f"tag{len(self._tagged)}"
+                callee, tag = mod[call.args[0]], f"{self._prefix}{len(self._tagged)}"
                 self._tagged[tag] = binding.var
                 self.pattern[binding.var] = int(callee.attrs.get("op_pattern", OPAQUE))
                 name = compat.global_name(tag, like=call.args[0])

@@ -21,13 +21,7 @@ class Traffic:
 
 
 def variables_in(expr: Expr) -> list[tirx.Var]:
-    return list(dict.fromkeys(_nodes(tirx.Evaluate(expr), tirx.Var)))
-
-
-def _nodes(stmt: tirx.Stmt, kinds: Any) -> list[Any]:
-    found: list[Any] = []
-    compat.walk(stmt, lambda node: found.append(node) if isinstance(node, kinds) else None)
-    return found
+    return list(dict.fromkeys(compat.nodes_in(tirx.Evaluate(expr), tirx.Var)))
 
 
 def traffic(func: tirx.PrimFunc, arguments: list[Argument]) -> Traffic:
@@ -49,7 +43,7 @@ def traffic(func: tirx.PrimFunc, arguments: list[Argument]) -> Traffic:
         analyzer.bind(var, tirx.const(size, compat.dtype_of(var)))
 
     accesses: dict[Buffer, list[tuple[int, list[range]]]] = defaultdict(list)
-    for block in (block for block in _nodes(func.body, compat.SBlock) if block.iter_vars):
+    for block in (block for block in compat.nodes_in(func.body, compat.SBlock) if block.iter_vars):
         steps = {}
         for axis in block.iter_vars:
             steps[axis.var] = analyzer.const_int_bound(axis.dom.extent).max_value
@@ -61,12 +55,14 @@ def traffic(func: tirx.PrimFunc, arguments: list[Argument]) -> Traffic:
         _elements(accesses[b], shape) * tvm.DataType(b.dtype).bits for b, shape in shapes.items()
     )
     deciders = [i for _, indices in _accesses(func.body) for i in indices]
-    deciders += [loop.extent for loop in _nodes(func.body, tirx.For)]
+    deciders += [loop.extent for loop in compat.nodes_in(func.body, tirx.For)]
     deciders += [
-        bind.value for bind in _nodes(func.body, tirx.Bind) if "int" in compat.dtype_of(bind.var)
+        bind.value
+        for bind in compat.nodes_in(func.body, tirx.Bind)
+        if "int" in compat.dtype_of(bind.var)
     ]
     return Traffic(
-        math.ceil(bits / 8), any(_nodes(tirx.Evaluate(e), compat.Load) for e in deciders)
+        math.ceil(bits / 8), any(compat.nodes_in(tirx.Evaluate(e), compat.Load) for e in deciders)
     )
 
 
@@ -87,7 +83,7 @@ def _accesses(stmt: tirx.Stmt) -> list[tuple[Buffer, list[Expr]]]:
             node.buffer if isinstance(node, tirx.BufferStore) else compat.loaded_buffer(node),
             node.indices,
         )
-        for node in _nodes(stmt, (compat.Load, tirx.BufferStore))
+        for node in compat.nodes_in(stmt, (compat.Load, tirx.BufferStore))
     ]
 
 

@@ -1,0 +1,84 @@
+"""TVM's ONNX importer, with the normalisation operators read as ONNX specifies them."""
+
+import warnings
+from collections.abc import Iterator
+from functools import cache, partial
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from .onnx_norms import CONVERTERS, Node
+
+# The positions at which a one-element tensor is a part of the formula, and not a weight.
+_FORMULA_OPERANDS = {"Pow": slice(1, 2), "Clip": slice(1, 3)}
+
+
+def from_onnx(
+    model: Any,
+    shape_dict: dict[str, list] | None = None,
+    dtype_dict: str | dict[str, str] | None = "float32",
+    opset: int | None = None,
+    keep_params_in_input: bool = False,
+    sanitize_input_names: bool = True,
+) -> tvm.IRModule:
+    """As `tvm.relax.frontend.onnx.from_onnx`, with every output of every norm right.
+
+    With `keep_params_in_input`, scalars such as an exponent stay constants and are no parameters.
+    """
+    import onnx  # here, as only those who call this need it
+
+    if model.ir_version < 3:
+        raise ValueError(f"the model's IR version is {model.ir_version}, and TVM reads 3 and later")
+    try:
+        onnx.checker.check_model(model)
+    except Exception as error:  # as in TVM: it refuses much that imports well
+        warnings.warn(str(error), stacklevel=2)
+    stated = next((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), 1)
+    importer = _importer_class()(shape_dict, dtype_dict, keep_params_in_input, sanitize_input_names)
+    return importer.from_onnx(model.graph, stated if opset is None else opset)
+
+
+@cache
+def _importer_class() -> type:
+    from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
+
+    class Importer(ONNXGraphImporter):
+        _params: dict[str, tuple]
+
+        def _parse_graph_initializers(self, graph: Any) -> None:
+            super()._parse_graph_initializers(graph)
+            in_formulas = {
+                name
+                for node in _nodes(graph)
+                for name in node.input[_FORMULA_OPERANDS.get(node.op_type, slice(0))]
+            }
+            scalars = {
+                self._nodes[tensor.name]: tensor
+                for tensor in graph.initializer
+                if not tensor.dims or (set(tensor.dims) == {1} and tensor.name in in_formulas)
+            }
+            for tensor in scalars.values():
+                self._nodes[tensor.name] = relax.const(self._parse_array(tensor))
+            self._params = {name: p for name, p in self._params.items() if p[0] not in scalars}
+
+        def _check_for_unsupported_ops(self, graph: Any) -> None:
+            others = {node.op_type for node in graph.node} - set(CONVERTERS)
+            super()._check_for_unsupported_ops(type(graph)(node=[{"op_type": o} for o in others]))
+
+        def _convert_operator(self, name: str, inputs: list, attrs: dict, opset: int) -> relax.Expr:
+            stock = partial(super()._convert_operator, name, attrs=attrs, opset=opset)
+            if name not in CONVERTERS:
+                return stock(inputs)
+            return self.bb.normalize(
+                CONVERTERS[name](Node(name, inputs, attrs, opset, self.bb.emit, stock))
+            )
+
+    return Importer
+
+
+def _nodes(graph: Any) -> Iterator[Any]:
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            yield from _nodes(attribute.g)
