@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import tvm
 import tvm_ffi
-from support.cuda import TARGET, Kernel, scheduled
+from support.cuda import TARGET, Kernel, Model, scheduled
 from support.graphs import launches, lower, random_arguments, run
 from support.norms import Spec, assert_close, relax_module
 from tvm import relax
 from tvm.relax import op
 
-from tvm_norm_rule import FuseNorms, compat, explain, explain_module, get_pipeline, nvrtc
+from tvm_norm_rule import FuseNorms, compat, explain, get_pipeline, nvrtc
 
 H = 64
 X, W, SQUARE = ((1, "n", H), "float16"), ((H,), "float16"), ((H, H), "float16")
@@ -90,6 +90,7 @@ ONE_KERNEL = {
     "operator between casts": lambda x, w: f16(op.nn.rms_norm(f32(x), f32(w), [-1])),
     "residual": lambda x, w: (llama(h := x + x * x, w), h),
     "residual and operator": lambda x, w: (op.nn.rms_norm(h := x + w, w, [-1]), h),
+    "residual kept in float32": lambda x, w: (w * f16(normed(h := f32(x) + f32(w))), f16(h)),
     "quantised": lambda x, w: op.astype(op.clip(op.round(llama(x, w)), -127, 127), "int8"),
     "activation": lambda x, w: op.nn.silu(llama(x, w)) + x,
     "shared input cast": lambda x, w: (w * f16(normed(wide := f32(x))), wide),
@@ -270,11 +271,16 @@ def test_logs_one_line_for_each_rewrite(caplog):
     assert [record.message.split()[-2] for record in caplog.records] == ["rms_norm", "layer_norm"]
 
 
-def test_bfloat16_layer_norm_compiles():
-    spec = Spec(("n", H), "bfloat16", centre=True, bias=True)
-    affine = ((H,), "bfloat16")
+@pytest.mark.parametrize(
+    ("dtype", "eps"), [("bfloat16", 1e-5), ("bfloat16", 3.0), ("float64", 3.0)]
+)
+def test_layer_norm_in_a_type_that_topi_refuses(dtype, eps):
+    spec, affine = Spec(("n", H), dtype, centre=True, bias=True, eps=eps), ((H,), dtype)
     mod = relax_module(
-        lambda *a: op.nn.layer_norm(*a, [-1]), x=(spec.shape, "bfloat16"), w=affine, b=affine
+        lambda *a: op.nn.layer_norm(*a, [-1], epsilon=eps),
+        x=(spec.shape, dtype),
+        w=affine,
+        b=affine,
     )
     (kernel,) = launches(lower(FuseNorms()(mod)))
     spec.check(Kernel(scheduled(kernel)))
@@ -302,15 +308,38 @@ def test_get_pipeline_compiles_a_model_with_the_rules_kernel():
     assert ptx.count(".entry") == 2 and "fused_rms_norm" in ptx and "shfl.sync.bfly" in ptx
 
 
-def test_explain_module_names_what_is_taken_and_what_is_not():
-    def build(x, w):
-        return op.matmul(llama(x, w), w), op.nn.layer_norm(
-            x, *[op.strided_slice(w, [0], [0], [5])] * 2, [1]
-        )
+@pytest.mark.parametrize("shape", [(64,), (4, 64)], ids=str)
+def test_rms_norm_over_all_axes(shape):
+    spec, axes = Spec(shape, axes=len(shape), weight="float16"), list(range(len(shape)))
+    mod = relax_module(
+        lambda x, w: op.nn.rms_norm(x, w, axes), x=(shape, "float16"), w=(shape, "float16")
+    )
+    (kernel,) = launches(lower(FuseNorms()(mod)))
+    spec.check(Kernel(scheduled(kernel)))
 
-    verdicts = explain_module(relax_module(build, x=((2, 5, H), "float16"), w=W), TARGET)
-    assert {name: bool(verdict) for name, verdict in verdicts.items()} == {
-        "fused_rms_norm": True,
-        "layer_norm": False,
-    }
-    assert "trailing" in str(verdicts["layer_norm"])
+
+HALF_NORMS = {
+    "mean": (lambda x, a: x * op.rsqrt(op.mean(x * x, a, keepdims=True)), False),
+    "variance": (lambda x, a: (x - op.mean(x, a, True)) * op.rsqrt(op.variance(x, a, True)), True),
+    "std": (lambda x, a: (x - op.mean(x, a, True)) / op.std(x, a, True), True),
+}
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((2, 4099), 1), ((1, 70001), 1), ((4099, 2), 0)], ids=str
+)
+@pytest.mark.parametrize(("build", "centre"), HALF_NORMS.values(), ids=HALF_NORMS)
+def test_a_float16_mean_divides_before_it_rounds(build, centre, shape, axis):
+    """Neither the sums nor the counts are float16 numbers. The last is left to stock."""
+    x = np.random.default_rng(0).normal(20, 5, shape).astype("float16")
+    (got,) = Model(relax_module(lambda x: build(x, [axis]), x=(shape, "float16"))).run(x)
+    d = x.astype(float) - centre * x.astype(float).mean(axis, keepdims=True)
+    assert_close(got, d / np.sqrt(np.mean(d * d, axis, keepdims=True)), "float16", steps=3)
+
+
+def test_any_function_name_will_do():
+    names = ("main", "tag0", "tag_1", "group", "fused_rms_norm")
+    named = tvm.IRModule(
+        {n: relax_module(llama, x=X, w=W)["main"].with_attr("global_symbol", n) for n in names}
+    )
+    assert len(norms(launches(lower(FuseNorms()(named))))) == 1

@@ -83,6 +83,11 @@ def test_conversions_round_as_numpy_does(dtype):
     assert got.tobytes() == x.astype("float32").astype(numpy_type(dtype)).tobytes()
 
 
+def test_tvms_reduction_within_a_warp_is_no_race():
+    (got,) = elementwise(relax.op.nn.softmax, [[3] * 64], dtype="bfloat16")
+    np.testing.assert_array_equal(got.astype(float), 1 / 64)
+
+
 def test_an_instruction_that_it_lacks_is_a_fault_and_no_silent_pass():
     with pytest.raises(KernelFault, match="lacks the instruction nanosleep"):
         run_edited(Spec(("n", 4096)), r"__syncthreads\(\);", "__nanosleep(9);")

@@ -99,6 +99,8 @@ def alternating(*values, width, dtype="float32"):
         ),
         (alternating(1234, width=256), True, 1e-5, (0,)),
         (alternating(1234, width=776), True, 1e-12, (0,)),
+        *((alternating(1e6 + 1, width=w), True, 1e-12, (0,)) for w in (7, 15)),
+        (alternating(1234, width=41), True, 1e-12, (0,)),
         (alternating(10, 11, width=776), True, 1e-5, (-1, 1)),
         (alternating(60000, -60000, width=2048, dtype="float16"), False, 1e-5, (1, -1)),
         (alternating(1e-3, -1e-3, width=64), True, 1e-5, (0.3015, -0.3015)),

@@ -157,3 +157,11 @@ def test_a_missing_mlc_llm_is_an_error(monkeypatch, capsys):
     monkeypatch.setattr(mlc.importlib.util, "find_spec", lambda _: None)
     assert mlc.main(["compile", "--opt", "norm_rule=1"]) == 2
     assert "mlc-llm is not installed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", ["chat", "serve"])
+def test_a_command_that_would_run_stock_kernels_refuses_the_flag(command, stand_in, capsys):
+    assert mlc.main([command, "model", "--opt", "O2;norm_rule=1"]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "`compile" in line and "--model-lib" in line and not stand_in.commands
+    assert mlc.main([command, "model", "--model-lib", "model.so"]) == 0

@@ -6,7 +6,7 @@ import tvm
 from support.cuda import Model
 from tvm import relax
 
-from tvm_norm_rule import pipeline, torch_convert_map
+from tvm_norm_rule import from_onnx, pipeline, torch_convert_map
 
 pytestmark = pytest.mark.models
 PROMPT = "The capital of France is"
@@ -81,7 +81,6 @@ def test_minilm_from_its_onnx_file():
     import onnxruntime
     from huggingface_hub import hf_hub_download
     from transformers import AutoTokenizer
-    from tvm.relax.frontend.onnx import from_onnx
 
     name = "Xenova/all-MiniLM-L6-v2"
     path, sentences = hf_hub_download(name, "onnx/model.onnx"), [PROMPT, "Norms are small."]

@@ -15,6 +15,7 @@ from tvm.s_tir import dlight as dl
 from tvm.script import tirx as T
 
 from tvm_norm_rule import NormRule, Plan, Refusal, explain
+from tvm_norm_rule.rule import candidate_plans
 
 N = 64
 
@@ -186,3 +187,42 @@ def test_an_unsupported_tvm_is_named(tmp_path):
     ]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert "needs Apache TVM 0.25, 0.26 or 0.27; found 0.14.0" in done.stderr
+
+
+def with_lets(*lines):
+    return written_by_hand(
+        OWN_LOOP.replace("y[i, j] = x[i, j] / T.sqrt(s[i])", "\n                ".join(lines))
+    )
+
+
+@pytest.mark.parametrize(
+    "kind", ["T.float32] = T.float32(0)", "T.int32] = 0", "T.bool] = T.bool(False)"]
+)
+def test_a_let_bound_zero_beside_a_computed_index_is_declined(kind):
+    func = with_lets(
+        f"z: T.let[{kind}", 'y[i, j] = x[i, 63 - j] / T.sqrt(s[i]) + T.Cast("float32", z)'
+    )
+    assert "computed index" in str(explain(func, TARGET))
+
+
+def test_a_value_that_is_used_twice_is_traced_and_written_once():
+    """Each step doubles the paths, so this ends only if the work is linear."""
+    steps = [
+        f"t{n + 1}: T.let[T.float32] = T.max(t{n}, T.pow(t{n}, T.float32(1)) - t{n})"
+        for n in range(20)
+    ]
+    steps += [
+        f"t{n + 1}: T.let[T.float32] = T.max(t{n}, t{n} * T.float32(0.5))" for n in range(20, 38)
+    ]
+    func = with_lets("t0: T.let[T.float32] = x[i, j] / T.sqrt(s[i])", *steps, "y[i, j] = t38")
+    x = np.random.default_rng(0).normal(size=(4, 64)).astype("float32")
+    Kernel(scheduled(func)).run(x, y := np.empty_like(x))
+    assert_close(y, np.maximum(x, 0) / np.linalg.norm(x, axis=-1, keepdims=True), "float32")
+
+
+@pytest.mark.parametrize("width", [2**16, 2**22, 2**22 + 1])
+def test_unrolling_is_bounded_where_the_row_needs_no_registers(width):
+    x, g = (te.placeholder((4, width), "float32") for _ in range(2))
+    func = te.create_prim_func([x, g, g * topi.rsqrt(topi.sum(x * x, -1, keepdims=True))])
+    plans = candidate_plans(func, TARGET)
+    assert plans and max(plan.vectors_per_thread * plan.vector for plan in plans) <= 128

@@ -4,9 +4,9 @@ import copy
 
 import numpy as np
 import pytest
-from support.cuda import Kernel, scheduled
+from support.cuda import Kernel, Model, scheduled
 from support.graphs import launches, lower
-from support.norms import assert_close
+from support.norms import assert_close, numpy_type
 from tvm import relax
 
 from tvm_norm_rule import FuseNorms, compat, torch_convert_map
@@ -118,3 +118,51 @@ def test_torchs_own_rms_norm(with_rstd):
     assert len(rstd) == with_rstd
     for got in rstd:
         assert_close(got, want.numpy(), "float32")
+
+
+def built_and_run(module, x):
+    import torch
+    from tvm.relax.frontend.torch import from_exported_program
+
+    program = torch.export.export(module, (x,))
+    (got,) = Model(from_exported_program(program, custom_convert_map=torch_convert_map())).run(
+        as_numpy(x)
+    )
+    return got
+
+
+def as_numpy(tensor):
+    return (
+        tensor.detach().float().numpy().astype(numpy_type(str(tensor.dtype).removeprefix("torch.")))
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(
+    ("layer", "arguments", "shape"),
+    [
+        ("Linear", (8, 6), (2, 3, 8)),
+        ("Linear", (8, 6, False), (3, 8)),
+        ("Conv1d", (4, 6, 3), (2, 4, 9)),
+        ("Conv2d", (4, 6, 3), (1, 4, 5, 5)),
+        ("Conv3d", (2, 3, 2), (1, 2, 3, 3, 3)),
+        ("ConvTranspose2d", (4, 6, 2), (1, 4, 3, 3)),
+    ],
+)
+def test_16_bit_layers_keep_their_type(layer, arguments, shape, dtype):
+    import torch
+
+    torch.manual_seed(0)
+    module = getattr(torch.nn, layer)(*arguments).to(getattr(torch, dtype))
+    x = torch.randn(shape).to(getattr(torch, dtype))
+    got = built_and_run(module, x)
+    assert str(got.dtype) == dtype
+    assert_close(got, as_numpy(module.double()(x.double())), dtype)
+
+
+def test_normalize_in_float16_of_a_row_whose_sum_of_squares_is_no_float16():
+    import torch
+
+    module = module_of(lambda x, *_: torch.nn.functional.normalize(x, dim=-1), torch.float16)
+    x = 100 * torch.randn(2, 320).half()
+    assert_close(built_and_run(module, x), as_numpy(module(x.double())), "float16")

@@ -21,7 +21,7 @@ from .rule import explain
 
 # Holds the reason on a kernel that get_pipeline has left to other rules.
 DECLINED_ATTRIBUTE = "tvm_norm_rule.declined"
-_IN_PIECES = "its steps are in separate kernels, which can no longer be joined"
+_IN_PIECES = "its steps are in separate kernels"
 
 
 def explain_kernels(
@@ -87,7 +87,7 @@ class _Flow:
         found = []
         for tensors in self._calls[name]:
             for result, operands in roots:
-                own = set(tensors.values())
+                own = {tensors[buffer] for buffer in self._summaries[name].reads}
                 statistic = max((tensors[buffer].outline for buffer in operands), key=len)
                 before = _reach([tensors[b] for b in operands], "sources", len(statistic))
                 after = _reach([tensors[result]], "users", len(statistic))

@@ -105,11 +105,10 @@ def name_of(var: Any) -> str:
     return str(var.name if hasattr(var, "name") else var.name_hint)
 
 
-def pointer_name(expr: Expr) -> str:
-    """The name of the buffer whose `data` this is, or else ""."""
-    if isinstance(expr, Call) and getattr(expr.op, "name", "") == "tirx.buffer_data":
-        return name_of(expr.args[0])
-    return name_of(expr) if isinstance(expr, tirx.Var) and dtype_of(expr) == "handle" else ""
+def pointee(expr: Expr) -> Any:
+    """For a buffer's `data`, what TVM's attributes name it by. Anything else is given back."""
+    is_data = isinstance(expr, Call) and getattr(expr.op, "name", "") == "tirx.buffer_data"
+    return expr.args[0] if is_data else expr
 
 
 def assertion(condition: Expr, message: str) -> tirx.Stmt:

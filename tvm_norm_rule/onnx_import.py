@@ -66,6 +66,11 @@ def _importer_class() -> type:
             others = {node.op_type for node in graph.node} - set(CONVERTERS)
             super()._check_for_unsupported_ops(type(graph)(node=[{"op_type": o} for o in others]))
 
+        def _parse_attr(self, attributes: Any) -> dict[str, Any]:
+            """TVM's raises for an empty list, which is how MeanVarianceNormalization says "all"."""
+            empty = {a.name: () for a in attributes if a.type == a.INTS and not a.ints}
+            return super()._parse_attr([a for a in attributes if a.name not in empty]) | empty
+
         def _convert_operator(self, name: str, inputs: list, attrs: dict, opset: int) -> relax.Expr:
             stock = partial(super()._convert_operator, name, attrs=attrs, opset=opset)
             if name not in CONVERTERS:

@@ -87,7 +87,8 @@ def _group_norm(node: Node) -> relax.Expr:
         raise ValueError("GroupNormalization needs an input of known shape; give it in shape_dict")
     batch, channels, *rest = shape.values
     if groups < 1 or (isinstance(channels, tvm.tirx.IntImm) and channels.value % groups):
-        raise ValueError(f"GroupNormalization cannot make {groups} groups of {channels} channels")
+        count = getattr(channels, "value", channels)
+        raise ValueError(f"GroupNormalization cannot make {groups} groups of {count} channels")
     grouped = node.emit(op.reshape(x, [batch, groups, channels // groups, *rest]))
     y = standardise(node.emit, grouped, range(2, rank + 1), node.eps()).y
     sizes = [groups, channels // groups if node.opset >= 21 else 1, *[1] * len(rest)]
@@ -108,10 +109,12 @@ def _lp_norm(node: Node) -> relax.Expr:
 
 
 def _mean_variance_norm(node: Node) -> relax.Expr:
-    x, axes = widened(node.emit, node.inputs[0]), list(node.attrs.get("axes", (0, 2, 3)))
+    x, axes = widened(node.emit, node.inputs[0]), list(node.attrs.get("axes", (0, 2, 3))) or None
     centred = node.emit(op.subtract(x, op.mean(x, axes, keepdims=True)))
     deviation = op.sqrt(op.mean(op.multiply(centred, centred), axes, keepdims=True))
-    y = node.emit(op.divide(centred, deviation + relax.const(1e-9, compat.tensor_dtype(x))))
+    y = node.emit(
+        op.divide(centred, deviation + relax.const(node.eps(1e-9), compat.tensor_dtype(x)))
+    )
     return converted(node.emit, y, node.dtype)
 
 

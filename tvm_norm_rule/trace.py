@@ -22,6 +22,8 @@ _OPERANDS = {
     "Select": ("condition", "true_value", "false_value"),
 }
 
+NOT_TRAILING = "the sum runs over another axis than the trailing ones, which is not supported"
+
 Point = tuple[int | None, ...]  # the norm's axis for each index of a buffer; None is index 0
 Loops = dict[tirx.Var, int]  # the norm's axis for each loop of a stage
 
@@ -95,9 +97,7 @@ class Tracer:
     def _sum(self, stage: Stage, loops: Loops) -> Value:
         term = _summed_term(stage)
         if any(axis >= self._row_axes for axis in loops.values()):
-            raise Declined(
-                "the sum runs over another axis than the trailing ones, which is not supported"
-            )
+            raise Declined(NOT_TRAILING)
         columns = self._extents[self._row_axes :]
         reduced = _in_memory_order(stage, term)
         if len(reduced) != len(columns) or not all(

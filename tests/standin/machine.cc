@@ -133,28 +133,30 @@ class Block {
     }
   }
 
-  struct Touch { Register addresses; size_t size; Mask lanes; int first_thread; };
+  struct Touch { Register addresses; size_t size; Mask lanes; int first_thread; bool is_volatile; };
 
   // Between two barriers, a shared byte that one thread writes is no other thread's to touch.
+  // TVM's own reductions rely on a warp's lockstep, and mark those accesses volatile.
   void CheckRaces() {
     auto each_byte = [](const std::vector<Touch>& touches, auto f) {
       for (const Touch& t : touches)
         EachLane(t.lanes, [&](int l) {
-          for (size_t k = 0; k < t.size; ++k) f(t.addresses[l] + k, t.first_thread + l);
+          for (size_t k = 0; k < t.size; ++k) f(t.addresses[l] + k, t.first_thread + l, t.is_volatile);
         });
     };
-    auto check = [&](int at, int thread) {
-      if (writer_[at] >= 0 && writer_[at] != thread) throw Fault("race on shared memory");
+    auto check = [&](int at, int thread, bool is_volatile) {
+      int group = is_volatile ? kWarp : 1;
+      if (writer_[at] >= 0 && writer_[at] / group != thread / group) throw Fault("race on shared memory");
     };
-    each_byte(writes_, [&](int at, int thread) { check(at, thread), writer_[at] = thread; });
+    each_byte(writes_, [&](int at, int thread, bool v) { check(at, thread, v), writer_[at] = thread; });
     if (!writes_.empty()) each_byte(reads_, check);
-    each_byte(writes_, [&](int at, int) { writer_[at] = -1; });
+    each_byte(writes_, [&](int at, int, bool) { writer_[at] = -1; });
     reads_.clear(), writes_.clear();
   }
 
   // Checks one access of a warp, and gives where each lane's bytes are.
   Register Locate(Space space, const Register& addresses, int64_t offset, size_t size, Mask lanes,
-                  bool is_write) {
+                  bool is_write, bool is_volatile = false) {
     int first = __builtin_ctz(lanes);
     uint64_t used = space == kGlobal ? ~uint64_t(0) : ~uint32_t(0), start = 0, bytes = 0;
     if (space == kGeneric) {
@@ -172,7 +174,7 @@ class Block {
       bool is_dynamic = at[first] >= kDynamicShared;
       base = shared_.data(), start = is_dynamic ? kDynamicShared : 0;
       bytes = is_dynamic ? launch_.dynamic_shared_bytes : kernel_.shared_bytes;
-      (is_write ? writes_ : reads_).push_back({at, size, lanes, warp_->first_thread});
+      (is_write ? writes_ : reads_).push_back({at, size, lanes, warp_->first_thread, is_volatile});
     } else if (space == kLocal) {
       base = &local_[warp_->first_thread * kernel_.local_bytes], bytes = kernel_.local_bytes;
     } else {
@@ -191,11 +193,12 @@ class Block {
   }
 
   template <class T> Arithmetic Transfer(const Instruction& i) {
-    bool is_write = i.words[0] == "st";
+    bool is_write = i.words[0] == "st", is_volatile = i.has("volatile");
     return [=, space = SpaceOf(i), address = i.operands[!is_write],
             values = i.operands[is_write].registers](Register* r, Mask mask) {
       size_t count = values.size();
-      Register at = Locate(space, r[address.registers[0]], address.offset, sizeof(T) * count, mask, is_write);
+      Register at = Locate(space, r[address.registers[0]], address.offset, sizeof(T) * count, mask,
+                           is_write, is_volatile);
       for (size_t k = 0; k < count; ++k) {
         Register& value = r[values[k]];
         auto data = [&](int l) -> T& { return reinterpret_cast<T*>(at[l])[k]; };

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import tvm
 
 from .. import compat
-from .cores import WHOLE_NORMS, Core, has_unknown_exponent
+from ..trace import NOT_TRAILING
+from .cores import WHOLE_NORMS, Core, has_unknown_exponent, sums_inner_axes
 from .graph import RESHAPES, Node, Region, in_order
 
 # Far more than a norm with an activation on either side. It bounds the work for each norm.
@@ -21,6 +22,8 @@ class RegionGrower:
 
     def obstacle(self, core: Core) -> str | None:
         """Why the core itself cannot be one kernel, if it cannot."""
+        if any(map(sums_inner_axes, core.nodes)):
+            return NOT_TRAILING
         if any(has_unknown_exponent(node) and node.extents == core.extents for node in core.nodes):
             return "the exponent of what it sums is a parameter, not the constant 2"
         if len({node.stretch for node in core.nodes}) > 1:

@@ -1,0 +1,108 @@
+"""What get_pipeline and explain_module say: every norm is taken, or is named with its reason."""
+
+import logging
+import re
+
+import pytest
+from support.cuda import TARGET
+from support.graphs import lower
+from support.norms import relax_module
+from tvm import relax
+from tvm.relax import op
+
+from tvm_norm_rule import FuseNorms, NormRule, Plan, compat, explain_module, get_pipeline
+
+KINDS = {"x": ((2, 6, 5, 32), "float32"), "w": ((32,), "float32"), "c": ((6,), "float32")}
+
+
+def length(x, axes):
+    """As the torch importer spells it."""
+    return op.power(op.sum(op.power(op.abs(x), relax.const(2.0)), axes, True), relax.const(0.5))
+
+
+def rms(x, axis=-1):
+    return x * op.rsqrt(op.mean(x * x, [axis], keepdims=True))
+
+
+def grn(x, w, c):
+    size = length(x, [1, 2])
+    return w * (x * (size / (op.mean(size, [-1], keepdims=True) + relax.const(1e-6)))) + x
+
+
+def needs_its_own_step(x, w, c):
+    statistic = op.mean(x * x, [-1], keepdims=True)
+    return (x + op.nn.softmax(statistic, 1)) * op.rsqrt(statistic)
+
+
+def library_between(x, w, c):
+    emit = relax.BlockBuilder.current().emit
+    statistic = emit(op.mean(x * x, [-1], keepdims=True))
+    other = emit(relax.call_dps_packed("library", (x,), compat.type_of(x)))
+    return x * op.rsqrt(statistic), other
+
+
+DECLINED = {
+    "channels first": (lambda x, w, c: rms(x, 1), "trailing"),
+    "F.normalize over channels": (lambda x, w, c: x / length(x, [1]), "trailing"),
+    "GRN": (grn, "trailing"),
+    "layer_norm over channels": (lambda x, w, c: op.nn.layer_norm(x, c, c, [1]), "trailing"),
+    "group_norm": (lambda x, w, c: op.nn.group_norm(x, c, c, 2, 1, [2, 3]), "."),
+    "cycle": (needs_its_own_step, "feeds a later one"),
+    "library call": (library_between, "call into a library"),
+}
+
+
+def warnings_of(mod, caplog):
+    with caplog.at_level(logging.INFO, "tvm_norm_rule"):
+        built = get_pipeline(TARGET)(mod)
+    return built, [r.message for r in caplog.records if r.levelno >= logging.WARNING]
+
+
+@pytest.mark.parametrize(("build", "words"), DECLINED.values(), ids=DECLINED)
+def test_a_declined_norm_is_named_once_with_one_reason_at_every_stage(build, words, caplog):
+    mod = relax_module(lambda x, w, c: (build(x, w, c), build(op.nn.softmax(x), w, c)), **KINDS)
+    ((name, refusal),) = explain_module(mod, TARGET).items()
+    assert not refusal and re.search(words, refusal.reason)
+    assert not re.search(r"FuseNorms|[`\[.]|v_ax", refusal.reason)
+
+    built, (warning,) = warnings_of(mod, caplog)
+    assert name in warning and warning.endswith(refusal.reason)
+    assert explain_module(built, TARGET) == {name: refusal}
+
+    (in_pieces,) = explain_module(lower(FuseNorms()(mod)), TARGET).values()
+    assert not in_pieces and "FuseNorms" not in in_pieces.reason
+
+
+@pytest.mark.parametrize("build", [lambda x, w, c: rms(x) * w, lambda x, w, c: x / length(x, [-1])])
+def test_a_taken_norm_is_reported_and_is_known_as_ours_in_the_finished_build(build, caplog):
+    mod = relax_module(build, **KINDS)
+    built, warnings = warnings_of(mod, caplog)
+    assert not warnings and "norm kernels taken: fused_rms_norm" in caplog.text
+    verdicts = explain_module(built, TARGET)
+    assert isinstance(verdicts["fused_rms_norm"], Plan) and verdicts == explain_module(mod, TARGET)
+    assert NormRule().apply(built["fused_rms_norm"], TARGET, False) is None
+
+    (in_pieces,) = explain_module(lower(mod), TARGET).values()
+    (by_stock,) = explain_module(relax.get_default_pipeline(TARGET)(mod), TARGET).values()
+    assert not in_pieces and "another rule" in str(by_stock)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda x, w, c: op.nn.softmax(op.sqrt(x) * w),
+        lambda x, w, c: op.nn.batch_norm(x, c, c, c, c, 1, training=False)[0],
+        lambda x, w, c: op.sqrt(op.matmul(x, w)),
+        lambda x, w, c: op.std(x, [-1]),
+        lambda x, w, c: x * op.rsqrt(w),
+    ],
+    ids=["root", "batch_norm", "root of a product", "statistic alone", "root of a weight"],
+)
+def test_what_is_no_norm_gets_no_warning(build, caplog):
+    mod = relax_module(build, **KINDS)
+    assert explain_module(mod, TARGET) == {} and warnings_of(mod, caplog)[1] == []
+
+
+def test_a_norm_outside_dataflow_blocks_is_taken():
+    mod = relax.transform.ToNonDataflow()(relax_module(lambda x, w, c: rms(x) * w, **KINDS))
+    assert [bool(verdict) for verdict in explain_module(mod, TARGET).values()] == [True]
