@@ -56,12 +56,14 @@ def test_a_model_names_the_misaligned_tensor():
 
 
 @pytest.mark.parametrize("width", [80, 4096, 8192, 40000, "h"])
-@pytest.mark.parametrize("centre", [False, True], ids=["rms_norm", "layer_norm"])
-def test_any_input_may_be_any_output(width, centre):
-    spec = Spec(("n", width), residual=True, then="add", centre=centre)
+@pytest.mark.parametrize(
+    "more", [{}, {"centre": True, "then": "add"}], ids=["rms", "layer and add"]
+)
+def test_any_input_may_be_any_output(width, more):
+    spec = Spec(("n", width), residual=True, **more)
     kernel, inputs = Kernel(scheduled(spec.func())), spec.random_inputs(n=2, h=5000)
     wanted = spec.reference(inputs)
-    for names in itertools.permutations("xrz", 2):
+    for names in itertools.permutations(sorted(set(inputs) - {"w"}), 2):
         given = {name: array.copy() for name, array in inputs.items()}
         kernel.run(*given.values(), *(given[name] for name in names))
         for name, want in zip(names, wanted):
