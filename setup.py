@@ -31,6 +31,7 @@ setup(
     ],
     extras_require={
         "cuda": CUDA,
+        "onnx": ["onnx"],
         "plot": PLOT,
         "test": TEST,
         "models": ["onnxruntime", "torch", "transformers"],

@@ -5,15 +5,19 @@ if not standin.has_real_gpu():
     standin.driver()
 
 
+OPTIONAL = ("models", "slow")
+
+
 def pytest_addoption(parser):
-    parser.addoption("--models", action="store_true", help="also run the tests marked `models`")
+    for name in OPTIONAL:
+        parser.addoption(f"--{name}", action="store_true", help=f"also run the tests marked {name}")
 
 
 def pytest_collection_modifyitems(config, items):
     """Left out rather than skipped: with --models, a missing torch is a failure."""
-    if not config.getoption("--models"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("models")])
-        items[:] = [item for item in items if not item.get_closest_marker("models")]
+    for name in (name for name in OPTIONAL if not config.getoption(f"--{name}")):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker(name)])
+        items[:] = [item for item in items if not item.get_closest_marker(name)]
 
 
 def pytest_runtest_setup(item):

@@ -15,7 +15,8 @@ from tvm.script import tirx as T
 
 from tvm_norm_rule import FuseNorms, compat
 
-SHAPE, SEEDS = (3, 64), 18
+SHAPE = (3, 64)
+SEEDS = [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 48))]
 
 
 def add_one_in_place(dtype, on_gpu=False):
@@ -109,7 +110,7 @@ class RandomGraph:
         yield self.builder.emit(op.astype(wide, self.dtype))
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_graph_keeps_every_result(seed):
     graph, rng = RandomGraph(seed, on_gpu=True), np.random.default_rng(seed)
     x, w = (rng.normal(size=s).astype(numpy_type(graph.dtype)) for s in (SHAPE, SHAPE[1:]))

@@ -20,7 +20,6 @@ log=$(echo "$6" | sed "s/%p/$$/") && shift 6
 echo "========= ERROR SUMMARY: ${FINDINGS:-0} errors" > "$log"
 """
 PYTHON = os.environ.get("KIT_PYTHON", sys.executable)
-on_a_packed_kit = pytest.mark.models
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +67,8 @@ def progress(err):
     ]
 
 
-@on_a_packed_kit
+@pytest.mark.models
+@pytest.mark.standin
 def test_it_runs_every_stage_in_order_and_resumes_on_a_fresh_machine(kit, tmp_path):
     assert (kit / "kit.pyz").stat().st_size < 64 << 20
     first = start(kit, tmp_path, "--output first", STANDIN_NAME="Made-up GPU")
@@ -113,7 +113,8 @@ def test_it_runs_every_stage_in_order_and_resumes_on_a_fresh_machine(kit, tmp_pa
     assert (tmp_path / "second/results.json").read_bytes() == before
 
 
-@on_a_packed_kit
+@pytest.mark.models
+@pytest.mark.standin
 def test_it_stops_cleanly_when_the_time_is_up(kit, tmp_path):
     (tmp_path / "compute-sanitizer").write_text("#!/bin/sh\nsleep 9999\n")
     (tmp_path / "compute-sanitizer").chmod(0o755)
@@ -126,7 +127,8 @@ def test_it_stops_cleanly_when_the_time_is_up(kit, tmp_path):
     assert not read_results(tmp_path / "out/results.json").stages["memcheck"].is_done
 
 
-@on_a_packed_kit
+@pytest.mark.models
+@pytest.mark.standin
 def test_the_sanitizers_findings_fail_the_run_and_a_stand_in_gives_no_time(kit, tmp_path):
     status, out, _ = finish(
         kit, tmp_path, "--output out --stages quick step memcheck", FINDINGS="3"

@@ -91,6 +91,7 @@ def onnxs_own_tests():
     return [case for case in node._NodeTestCases if "_expanded" not in case.name]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", onnxs_own_tests(), ids=lambda case: case.name)
 def test_every_output_of_onnxs_own_test(case):
     inputs, wanted = case.data_sets[0]

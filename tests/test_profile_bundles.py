@@ -98,6 +98,7 @@ def test_the_sweep_runs_from_a_bundle_with_pytorch_as_the_peer(tmp_path, capsys)
     assert "torch.compile" in (tmp_path / "plot.svg").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.standin
 @pytest.mark.parametrize(
     ("extras", "environment", "method"),
