@@ -220,7 +220,7 @@ NORMALIZE = """l = ReduceL2<axes=[1]>(x) \n c = Clip(l, low) \n s = Shape(x)
 def test_scalars_stay_constants_and_weights_become_parameters(body):
     model = parsed(EXPORTED % body, 13)
     mod, params = relax.frontend.detach_params(from_onnx(model, keep_params_in_input=True))
-    assert [compat.name_of(param) for param in mod["main"].params] == ["x", "w", "one", "eps"]
+    assert [tuple(tensor.shape) for tensor in params["main"]] == [(4,), (1,), (1,)]
     built, feed = Model(mod), random_feed(model)
     (got,) = built.run(feed["x"], *(tensor.numpy() for tensor in params["main"]))
     assert_close(got, ReferenceEvaluator(model).run(None, feed)[0], "float32")

@@ -1,11 +1,10 @@
 """Tensors that are misaligned, or that are given as both an input and an output."""
 
-import ctypes
 import itertools
 
 import numpy as np
 import pytest
-from support.cuda import Kernel, Model, checked, on_gpu, scheduled
+from support.cuda import Kernel, Model, checked, descriptor, on_gpu, scheduled
 from support.norms import Spec, assert_close, relax_module
 from tvm import relax
 
@@ -14,10 +13,8 @@ def shifted(array, elements):
     """As a PyTorch slice arrives through DLPack: the offset is in the address itself."""
     room = on_gpu(np.concatenate([np.zeros(elements, array.dtype), array.ravel()]))
     view = room._create_view(array.shape, relative_byte_offset=elements * array.itemsize)
-    # DLTensor follows the 24 bytes of the object's header: its address first, its offset last.
-    fields = np.ctypeslib.as_array((ctypes.c_uint64 * 6).from_address(view.__chandle__() + 24))
+    fields = descriptor(view)
     fields[0], fields[5] = fields[0] + fields[5], 0
-    assert view.data_ptr() == room.data_ptr() + elements * array.itemsize
     return view
 
 

@@ -12,7 +12,7 @@ from tvm.relax import op
 
 from tvm_norm_rule import FuseNorms, NormRule, Plan, compat, explain_module, get_pipeline
 
-KINDS = {"x": ((2, 6, 5, 32), "float32"), "w": ((32,), "float32"), "c": ((6,), "float32")}
+KINDS = {"x": ((2, 6, 3, 5), "float32"), "w": ((5,), "float32"), "c": ((6,), "float32")}
 
 
 def length(x, axes):

@@ -123,7 +123,7 @@ def _reduce_l2(node: Node) -> relax.Expr:
     if node.dtype not in HALF_TYPES:
         return node.stock(node.inputs)
     wide = type(node.inputs)([widened(node.emit, node.inputs[0]), *list(node.inputs)[1:]])
-    return converted(node.emit, node.stock(wide), node.dtype)
+    return converted(node.emit, node.emit(node.stock(wide)), node.dtype)
 
 
 CONVERTERS: dict[str, Callable[[Node], relax.Expr]] = {

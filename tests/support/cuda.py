@@ -1,5 +1,7 @@
 """Builds for CUDA and runs under TVM's CUDA runtime: on a GPU, or else on the stand-in."""
 
+import ctypes
+
 import numpy as np
 import standin
 import tvm
@@ -37,6 +39,11 @@ def on_gpu(value):
     return tvm.runtime.tensor(value, tvm.cuda()) if isinstance(value, np.ndarray) else value
 
 
+def descriptor(tensor):
+    """Its DLTensor, behind the object's header: the address first, and the offset last."""
+    return (ctypes.c_uint64 * 6).from_address(tensor.__chandle__() + 24)
+
+
 def scheduled(func, target=TARGET):
     schedule = NormRule().apply(func, target, False)
     assert schedule is not None, "the rule declined"
@@ -72,9 +79,8 @@ class Kernel:
     def traffic(self):
         """(bytes read, bytes written) for each tensor in the last run, on the stand-in."""
         count = standin.driver().standin_bytes
-        return [
-            (count(t.data_ptr(), False), count(t.data_ptr(), True)) for t in self._tensors.values()
-        ]
+        addresses = [descriptor(tensor)[0] for tensor in self._tensors.values()]
+        return [(count(address, False), count(address, True)) for address in addresses]
 
 
 class Model:
