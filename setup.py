@@ -34,7 +34,7 @@ setup(
         "onnx": ["onnx"],
         "plot": PLOT,
         "test": TEST,
-        "models": ["onnxruntime", "torch", "transformers"],
+        "models": [*CUDA, "onnxruntime", "torch", "transformers"],
         "lint": ["mypy", "ruff", "types-tabulate"],
     },
 )

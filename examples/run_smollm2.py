@@ -1,7 +1,7 @@
 """Runs SmolLM2-135M-Instruct, whole, through get_pipeline and TVM's CUDA runtime.
 
-Needs the `cuda` and `models` extras, and downloads the model (270 MB) from huggingface.co. Without
-a GPU, the same kernels execute on the CPU under the stand-in driver in tests/, which needs g++.
+Needs the `models` extra, and downloads the model (270 MB) from huggingface.co. Without a GPU,
+the same kernels execute on the CPU under the stand-in driver in tests/, which needs g++.
 """
 
 import sys

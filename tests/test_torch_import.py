@@ -160,9 +160,10 @@ def test_16_bit_layers_keep_their_type(layer, arguments, shape, dtype):
     assert_close(got, as_numpy(module.double()(x.double())), dtype)
 
 
-def test_normalize_in_float16_of_a_row_whose_sum_of_squares_is_no_float16():
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_normalize_of_a_row_whose_sum_of_squares_is_no_float16(dtype):
     import torch
 
     module = module_of(lambda x, *_: torch.nn.functional.normalize(x, dim=-1), torch.float16)
-    x = 100 * torch.randn(2, 320).half()
-    assert_close(built_and_run(module, x), as_numpy(module(x.double())), "float16")
+    x = 100 * torch.randn(2, 320).to(getattr(torch, dtype))
+    assert_close(built_and_run(module, x), as_numpy(module(x.double())), dtype)

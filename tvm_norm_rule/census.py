@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import tvm
@@ -31,13 +32,15 @@ def explain_kernels(
     kernels = {
         name: func for name, func in mod.functions_items() if isinstance(func, tirx.PrimFunc)
     }
-    flow, verdicts = _Flow(mod, kernels), {}
+    flow = cache(lambda: _Flow(mod, kernels))  # not needed where every root is in a taken norm
+    verdicts = {}
     for name, func in kernels.items():
         verdict = explain(func, func.attrs.get("target", target))
         if DECLINED_ATTRIBUTE in func.attrs:
             verdict = Refusal(str(func.attrs[DECLINED_ATTRIBUTE]))
         elif isinstance(verdict, Refusal):
-            if not (roots := flow.norm_roots(name)):
+            has_root = any(map(_is_root, compat.nodes_in(func.body, compat.Call)))
+            if not (roots := flow().norm_roots(name) if has_root else []):
                 continue
             outline, is_whole = roots[0]
             if not is_whole or verdict.reason.endswith(FUSE_FIRST):
@@ -71,10 +74,9 @@ class _Flow:
         self._summaries = {name: _summarise(func) for name, func in kernels.items()}
         self._calls: dict[tvm.ir.GlobalVar, list[dict[Buffer, _Tensor]]] = defaultdict(list)
         self._values: dict[relax.Expr, list[_Tensor]] = {}
-        if any(summary.roots for summary in self._summaries.values()):
-            for func in mod.functions.values():
-                for binding in _bindings(func.body) if isinstance(func, relax.Function) else ():
-                    self._values[binding.var] = self._evaluate(binding.value, binding.var)
+        for func in mod.functions.values():
+            for binding in _bindings(func.body) if isinstance(func, relax.Function) else ():
+                self._values[binding.var] = self._evaluate(binding.value)
 
     def norm_roots(self, name: tvm.ir.GlobalVar) -> list[tuple[Outline, bool]]:
         """Each norm's statistic, and whether its sum and its scaling are both in this kernel."""
@@ -97,7 +99,7 @@ class _Flow:
                     found.append((statistic, own.issuperset(sums) and not own.isdisjoint(rows)))
         return found
 
-    def _evaluate(self, value: relax.Expr, var: relax.Var) -> list[_Tensor]:
+    def _evaluate(self, value: relax.Expr) -> list[_Tensor]:
         if isinstance(value, relax.TupleGetItem):
             return self._values.get(value.tuple_value, [])[value.index :][:1]
         if op_name(value) == "reshape" or isinstance(value, relax.Var):

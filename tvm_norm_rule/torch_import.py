@@ -24,30 +24,22 @@ def torch_convert_map() -> dict[str, Callable[[Any, Any], Any]]:
     """For `from_exported_program(program, custom_convert_map=torch_convert_map())`."""
     return {
         "native_layer_norm.default": _native_layer_norm,
-        "linalg_vector_norm.default": _vector_norm,
         **{name: partial(_product, name, bias) for name, bias in _PRODUCTS.items()},
     }
 
 
 def _product(name: str, bias_at: int | None, node: Any, importer: Any) -> relax.Expr:
     """As in PyTorch, a 16-bit product takes its bias in float32 and is then rounded once."""
-    widened = [arg for at, arg in enumerate(node.args) if at == bias_at]
-    return _rounded_once(name, node, importer, widened)
-
-
-def _vector_norm(node: Any, importer: Any) -> relax.Expr:
-    """A 16-bit sum of squares overflows long before its root does."""
-    return _rounded_once("linalg_vector_norm.default", node, importer, node.args[:1])
-
-
-def _rounded_once(name: str, node: Any, importer: Any, widened: list) -> relax.Expr:
-    """TVM's converter, with those arguments in float32 if the result is a 16-bit type."""
     convert = importer.create_convert_map()[name]
     dtype = str(node.meta["val"].dtype).removeprefix("torch.")
     if dtype not in HALF_TYPES:
         return convert(node)
     emit = importer.block_builder.emit
-    narrow = {arg: importer.env[arg] for arg in widened if arg is not None}
+    narrow = {
+        arg: importer.env[arg]
+        for at, arg in enumerate(node.args)
+        if at == bias_at and arg is not None
+    }
     importer.env.update({arg: converted(emit, value, "float32") for arg, value in narrow.items()})
     result = convert(node)
     importer.env.update(narrow)

@@ -18,7 +18,8 @@ Rewrite = Callable[[relax.Call, relax.PyExprMutator], relax.Expr]
 
 def mend_operators(mod: tvm.IRModule) -> tvm.IRModule:
     """Spells out the operators that TVM refuses to build, or builds with a wrong result."""
-    mod = _map_calls(mod, _expand_whole_norm, _widen_power)
+    mod = _map_calls(mod, _expand_whole_norm, _widen_vector_norm, _open_clip)
+    mod = _map_calls(mod, _widen_power)
     return _map_calls(mod, _widen_mean, where=may_hold_norms)
 
 
@@ -76,6 +77,35 @@ def _expand_whole_norm(call: relax.Call, mutator: relax.PyExprMutator) -> relax.
     used = (call.attrs.scale, call.attrs.center)
     gamma, beta = (along_axes(weight) if on else None for weight, on in zip(weights, used))
     return affine(emit, converted(emit, y, dtype), gamma, beta)
+
+
+def _widen_vector_norm(call: relax.Call, mutator: relax.PyExprMutator) -> relax.Expr:
+    """The torch importer spells it power(sum(power(abs(x), p)), 1 / p) in the type of x. PyTorch
+    sums in float32, as a 16-bit sum of squares overflows long before its root does."""
+    if op_name(call) != "power" or compat.tensor_dtype(call.args[0]) not in HALF_TYPES:
+        return call
+    steps = [call]
+    for name in ("sum", "power", "abs"):
+        operand = steps[-1].args[0]
+        step = mutator.lookup_binding(operand) if isinstance(operand, relax.Var) else None
+        if op_name(step) != name:
+            return call
+        steps.append(step)
+    emit = mutator.builder_.emit
+    value = widened(emit, steps[-1].args[0])
+    for step in reversed(steps):
+        value = emit(compat.with_args(step, [value, *(widened(emit, a) for a in step.args[1:])]))
+    return relax.op.astype(value, compat.tensor_dtype(call.args[0]))
+
+
+def _open_clip(call: relax.Call, _: relax.PyExprMutator) -> relax.Expr:
+    """TVM's CUDA has no infinite bfloat16, which is the upper bound in `F.normalize`."""
+    if op_name(call) != "clip" or compat.tensor_dtype(call.args[0]) != "bfloat16":
+        return call
+    low, high = (getattr(compat.unwrapped(bound), "value", None) for bound in call.args[1:])
+    if high != math.inf or low is None:
+        return call
+    return relax.op.maximum(call.args[0], relax.const(low, "bfloat16"))
 
 
 def _widen_power(call: relax.Call, mutator: relax.PyExprMutator) -> relax.Expr:
