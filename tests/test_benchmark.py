@@ -1,6 +1,7 @@
 """What keeps the benchmark fair, with the stand-in driver as the GPU."""
 
 import json
+import re
 import shutil
 import subprocess
 from collections import Counter
@@ -123,7 +124,7 @@ def test_a_variant_that_takes_the_process_down_is_named_and_the_rest_go_on(
 ):
     folder = shutil.copytree(sweep, tmp_path / "b")
     profile = read_profile(folder / "manifest.json")
-    x, w = te.placeholder((1, 2, WIDTH), "bfloat16"), te.placeholder((WIDTH,), "bfloat16")
+    x, w = te.placeholder((1, 2, WIDTH), "bfloat16", "x"), te.placeholder((WIDTH,), "bfloat16")
     func = te.create_prim_func([x, w, topi.nn.rms_norm(x, w, [2])]).with_attr(
         "global_symbol", "main"
     )
@@ -131,7 +132,9 @@ def test_a_variant_that_takes_the_process_down_is_named_and_the_rest_go_on(
         func = func.with_body(tirx.Evaluate(tirx.call_extern("int32", "abort")))
 
     def straying(source):
-        return nvrtc.compile_cuda(source.replace("ptr + ", "ptr + (1L << 40) + "), ARCH).cubin
+        return nvrtc.compile_cuda(
+            re.sub(r"\(x(_ptr)? \+", r"\g<0> (1L << 40) +", source), ARCH
+        ).cubin
 
     with nvrtc.compiling_for(ARCH, straying):
         built = tvm.tirx.build(func if fault == "crash" else scheduled(func), TARGET)

@@ -46,7 +46,7 @@ DECLINED = {
     "F.normalize over channels": (lambda x, w, c: x / length(x, [1]), "trailing"),
     "GRN": (grn, "trailing"),
     "layer_norm over channels": (lambda x, w, c: op.nn.layer_norm(x, c, c, [1]), "trailing"),
-    "group_norm": (lambda x, w, c: op.nn.group_norm(x, c, c, 2, 1, [2, 3]), "."),
+    "group_norm": (lambda x, w, c: op.nn.group_norm(x, c, c, 2, 1, [2, 3]), "groups"),
     "cycle": (needs_its_own_step, "feeds a later one"),
     "library call": (library_between, "call into a library"),
 }

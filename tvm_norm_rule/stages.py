@@ -44,7 +44,7 @@ class Stage:
         if is_constant(plain, 0):
             return None
         raise Declined(
-            "a slice, reshape, look-up or other computed index is in the same kernel as the norm"
+            "its kernel has a computed index, from a slice, reshape, look-up or split into groups"
         )
 
     def _simplify(self, index: Expr) -> Expr:

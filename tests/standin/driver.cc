@@ -33,7 +33,8 @@ CUresult Status() { return fault.empty() ? CUDA_SUCCESS : CUDA_ERROR_ILLEGAL_ADD
 
 void Log(const char* what, size_t amount) {
   const char* path = getenv("STANDIN_LOG");
-  if (FILE* file = path ? fopen(path, "a") : nullptr) fprintf(file, "%s %zu\n", what, amount), fclose(file);
+  if (FILE* file = path ? fopen(path, "a") : nullptr)
+    fprintf(file, "%s %zu\n", what, amount), fclose(file);
 }
 
 void Execute(const Launch& launch) {
@@ -111,11 +112,6 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** a
   if (capturing && c->hStream == capturing) captured.push_back(launch);
   else Execute(launch);
   return before;
-}
-CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned x, unsigned y,
-                        unsigned z, unsigned shared, CUstream stream, void** arguments, void** extra) {
-  CUlaunchConfig config{gx, gy, gz, x, y, z, shared, stream};
-  return cuLaunchKernelEx(&config, function, arguments, extra);
 }
 
 CUresult cuStreamCreate(CUstream* stream, unsigned) { return Give(stream, 0); }

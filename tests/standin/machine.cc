@@ -146,7 +146,8 @@ class Block {
     };
     auto check = [&](int at, int thread, bool is_volatile) {
       int group = is_volatile ? kWarp : 1;
-      if (writer_[at] >= 0 && writer_[at] / group != thread / group) throw Fault("race on shared memory");
+      if (writer_[at] >= 0 && writer_[at] / group != thread / group)
+        throw Fault("race on shared memory");
     };
     each_byte(writes_, [&](int at, int thread, bool v) { check(at, thread, v), writer_[at] = thread; });
     if (!writes_.empty()) each_byte(reads_, check);
@@ -188,7 +189,8 @@ class Block {
     }
     if (misaligned) throw Fault("misaligned access");
     if (outside) throw Fault("access out of bounds");
-    if (allocation) (is_write ? allocation->written : allocation->read) += size * __builtin_popcount(lanes);
+    if (allocation)
+      (is_write ? allocation->written : allocation->read) += size * __builtin_popcount(lanes);
     return at;
   }
 
@@ -218,7 +220,8 @@ class Block {
           if (group.lanes & members) throw Fault("a thread in a shuffle's mask is elsewhere");
         int b = r[i[2]][l] & 31, segment = r[i[3]][l] >> 8 & 31, first = l & segment;
         int limit = first | (r[i[3]][l] & 31 & ~segment);
-        int from = mode == 'u' ? l - b : mode == 'd' ? l + b : mode == 'b' ? l ^ b : first | (b & ~segment);
+        int from = mode == 'u' ? l - b : mode == 'd' ? l + b : mode == 'b' ? l ^ b
+                                                                           : first | (b & ~segment);
         bool valid = mode == 'u' ? from >= limit : from <= limit;
         from = valid ? from : l;
         r[to[0]][l] = mask >> from & 1 ? offered[from] : ~uint64_t(0);  // NaN
@@ -262,7 +265,8 @@ class Block {
           put(r, i.operands[0], k, result_bits, result_bits == 16 ? ToHalf(sum[k]) : word);
         }
       };
-    return [=, is_write = i.has("store"), by_rows = i.has("row"), space = SpaceOf(i)](Register* r, Mask) {
+    return [=, is_write = i.has("store"), by_rows = i.has("row"),
+            space = SpaceOf(i)](Register* r, Mask) {
       const Operand &address = i.operands[!is_write], &fragment = i.operands[is_write];
       uint64_t start = r[address.registers[0]][0] + address.offset, stride = uint32_t(r[i[2]][0]);
       for (int place = 0, size = bits / 8; place < 8; ++place) {
