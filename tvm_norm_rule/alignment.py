@@ -1,8 +1,8 @@
 """Has a norm's launcher refuse a pointer that the kernel's wide accesses would fault on.
 
 TVM's launcher checks no alignment, and promises LLVM the one that a buffer declares. A check in the
-function's own body cannot undo that promise, nor pass TVM's fp8 legalisation, so it is added while
-the host code is lowered.
+function's own body cannot undo that promise, and 0.27 fails to lower one, so it is added after
+TVM's own lowering of the host code.
 """
 
 from collections.abc import Callable, Mapping
