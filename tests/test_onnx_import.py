@@ -84,9 +84,10 @@ def test_becomes_one_right_kernel(body, tmp_path):
 def onnxs_own_tests():
     """Those that spell an operator out with run-time shapes are left out: TVM refuses them."""
     names = "layernormalization rmsnormalization groupnormalization instance_normalization"
+    names += " lpnormalization meanvariancenormalization batch_normalization lrn"
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for name in (*names.split(), "lpnormalization", "meanvariancenormalization"):
+        for name in names.split():
             importlib.import_module(f"{node.__name__}.{name}")
     return [case for case in node._NodeTestCases if "_expanded" not in case.name]
 
@@ -196,6 +197,7 @@ def test_float16_whose_sum_of_squares_is_no_float16(opset, body, formula):
         ("LayerNormalization<axis=2>(x, x)", "axis 2, and its input has rank 2"),
         ("LpNormalization<p=3>(x)", "p = 1 or 2"),
         ("GroupNormalization<num_groups=3>(x, x, x)", "3 groups of 4 channels"),
+        ("LRN<size=2>(x)", "odd size, not 2"),
         ("NoSuchOperator(x)", "not supported.*NoSuchOperator"),
     ],
 )

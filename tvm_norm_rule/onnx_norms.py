@@ -80,6 +80,25 @@ def _instance_norm(node: Node) -> relax.Expr:
     return converted(node.emit, affine(node.emit, y, scale, bias), node.dtype)
 
 
+def _batch_norm(node: Node) -> relax.Expr:
+    """TVM's is right for inference. In training it weights the running statistics wrongly."""
+    if not node.attrs.get("training_mode", 0):
+        return node.stock(node.inputs)
+    x, axes = widened(node.emit, node.inputs[0]), [0, *range(2, node.rank)]
+    scale, bias = (node.per_channel(node.inputs[i], node.rank) for i in (1, 2))
+    y = affine(node.emit, standardise(node.emit, x, axes, node.eps()).y, scale, bias)
+    momentum, wide = node.attrs.get("momentum", 0.9), compat.tensor_dtype(x)
+
+    def running(old: relax.Expr, current: relax.Expr) -> relax.Expr:
+        kept = op.multiply(converted(node.emit, old, wide), relax.const(momentum, wide))
+        new = node.emit(kept + op.multiply(current, relax.const(1 - momentum, wide)))
+        return converted(node.emit, new, compat.tensor_dtype(old))
+
+    mean = running(node.inputs[3], op.mean(x, axes))
+    variance = running(node.inputs[4], op.variance(x, axes))
+    return relax.Tuple([converted(node.emit, y, node.dtype), mean, variance])
+
+
 def _group_norm(node: Node) -> relax.Expr:
     """Scale and bias are for each group in opset 18, and for each channel from 21."""
     x, groups, rank = node.inputs[0], node.attrs["num_groups"], node.rank
@@ -118,12 +137,18 @@ def _mean_variance_norm(node: Node) -> relax.Expr:
     return converted(node.emit, y, node.dtype)
 
 
-def _reduce_l2(node: Node) -> relax.Expr:
-    """A 16-bit sum of squares overflows long before its root does."""
+def _in_float32(node: Node) -> relax.Expr:
+    """TVM's converter, widened: a 16-bit sum of squares overflows long before the result does."""
     if node.dtype not in HALF_TYPES:
         return node.stock(node.inputs)
     wide = type(node.inputs)([widened(node.emit, node.inputs[0]), *list(node.inputs)[1:]])
     return converted(node.emit, node.emit(node.stock(wide)), node.dtype)
+
+
+def _local_response_norm(node: Node) -> relax.Expr:
+    if node.attrs["size"] % 2 == 0:  # TVM pads both sides alike, and so gains a channel
+        raise ValueError(f"LRN is supported for an odd size, not {node.attrs['size']}")
+    return _in_float32(node)
 
 
 CONVERTERS: dict[str, Callable[[Node], relax.Expr]] = {
@@ -133,7 +158,9 @@ CONVERTERS: dict[str, Callable[[Node], relax.Expr]] = {
     "GroupNormalization": _group_norm,
     "LpNormalization": _lp_norm,
     "MeanVarianceNormalization": _mean_variance_norm,
-    "ReduceL2": _reduce_l2,
+    "BatchNormalization": _batch_norm,
+    "LRN": _local_response_norm,
+    "ReduceL2": _in_float32,
     "SimplifiedLayerNormalization": _rms_norm,
     "SkipLayerNormalization": partial(_skip_norm, True),
     "SkipSimplifiedLayerNormalization": partial(_skip_norm, False),
