@@ -7,8 +7,9 @@ HERE = Path(__file__).parent
 VERSION = re.search(r'__version__ = "(.+)"', (HERE / "tvm_norm_rule/__init__.py").read_text())[1]
 CUDA = [
     "cuda-bindings>=13,<14",
-    "cuda-pathfinder>=1.3",
+    "cuda-pathfinder>=1.4",
     "cuda-toolkit[nvrtc,cudart,cccl,crt]>=13,<14",
+    "nvidia-cuda-nvdisasm>=13,<14",
 ]
 PLOT = ["matplotlib"]
 TEST = [*CUDA, *PLOT, "onnx", "pytest", "pytest-xdist"]

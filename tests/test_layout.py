@@ -11,11 +11,12 @@ import tvm_norm_rule
 
 ROOT = Path(tvm_norm_rule.__file__).parent
 KERNEL = "compat ir analysis schedule codegen"
-COMPILER = f"{KERNEL} rule frontend fuse census pipeline nvrtc"
+COMPILER = f"{KERNEL} rule frontend fuse census constants pipeline nvrtc sass"
 # What each part may import. The profiler's shared modules count as `profile`.
 MAY_IMPORT = {
     "compat": "",
-    "nvrtc": "",
+    "sass": "",
+    "nvrtc": "sass",
     "_moved": "",
     "ir": "compat",
     "analysis": "compat ir",
@@ -25,6 +26,7 @@ MAY_IMPORT = {
     "frontend": "compat ir",
     "fuse": "compat ir analysis frontend",
     "census": f"{KERNEL} rule fuse",
+    "constants": "compat ir fuse",
     "pipeline": COMPILER,
     "mlc": COMPILER,
     "profile": "",

@@ -7,14 +7,14 @@ from importlib.machinery import ModuleSpec
 
 import pytest
 import tvm
-from support.cuda import TARGET
+from support.cuda import TARGET, cuda_target
 from support.graphs import launches
 from support.norms import relax_module
 from tvm import relax
 from tvm.relax import op
 from tvm.s_tir import dlight as dl
 
-from tvm_norm_rule import compat, mlc
+from tvm_norm_rule import Plan, compat, explain, mlc
 
 PASSES = ("FuseAddRMSNorm", "LowBatchGemvSpecialize")
 
@@ -38,6 +38,7 @@ def library_matmul(x, m):
 class StandIn:
     def __init__(self, monkeypatch, folder):
         self.names, self.ran, self.commands = list(PASSES), [], []
+        self.target = TARGET
         package = types.ModuleType("mlc_llm")
         package.__spec__ = ModuleSpec("mlc_llm", None, is_package=True)
         package.__path__, package.stand_in = [str(folder)], self
@@ -69,7 +70,7 @@ class StandIn:
 
     def command(self, argv):
         self.commands.append(argv)
-        self.kernels = self.build(model())
+        self.kernels = self.build(model(), self.target)
 
 
 @pytest.fixture
@@ -171,3 +172,37 @@ def test_a_command_that_would_run_stock_kernels_refuses_the_flag(command, stand_
     (line,) = capsys.readouterr().err.splitlines()
     assert "`compile" in line and "--model-lib" in line and not stand_in.commands
     assert mlc.main([command, "model", "--model-lib", "model.so"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("arch", "multi_arch", "said"),
+    [
+        ("sm_90", "90a,100", "dependent launch on"),
+        ("sm_80", "", "launched as usual, as dependent launch needs sm_90 or later, not sm_80"),
+        ("sm_90", "80, 90a", "launched as usual, as MLC_MULTI_ARCH has 80"),
+    ],
+)
+def test_dependent_launch_is_used_only_if_every_architecture_has_it(
+    arch, multi_arch, said, stand_in, capsys, monkeypatch
+):
+    monkeypatch.setenv("MLC_MULTI_ARCH", multi_arch)
+    stand_in.target = cuda_target(arch)
+    if arch == "sm_90" and not compat.has_dependent_launch():
+        said = "launched as usual, as dependent launch needs TVM 0.26"
+    assert mlc.main(["compile", "--opt", "O2;norm_rule=1;norm_dependent_launch=1"]) == 0
+    assert stand_in.commands == [["compile", "--opt", "O2"]] and said in capsys.readouterr().err
+    waits = sum("griddepcontrol.wait" in kernel.script() for kernel in stand_in.kernels)
+    assert (ours(stand_in.kernels), waits) == (4, 4 if said.endswith(" on") else 0)
+
+
+def test_dependent_launch_without_the_rule_is_an_error(stand_in, capsys):
+    assert mlc.main(["compile", "--opt", "norm_dependent_launch=1"]) == 2
+    assert "add norm_rule=1" in capsys.readouterr().err and not stand_in.commands
+
+
+def test_an_inner_context_brings_its_own_plan(stand_in, capsys):
+    plan = Plan("rms_norm", 64, 8, threads_per_row=8, rows_per_block=32)
+    with mlc.norm_rule(), mlc.norm_rule(plan=plan):
+        labels = [found.label for k in stand_in.build(model()) if (found := explain(k, TARGET))]
+    assert labels == ["8x32 late"] * 3 + ["4x32 early"]
+    assert len(capsys.readouterr().err.splitlines()) == 1

@@ -6,6 +6,7 @@ and version numbers are never compared.
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import tvm
@@ -18,6 +19,7 @@ if tvm.get_global_func("tirx.PrimFunc", allow_missing=True) is None:
 
 import tvm_ffi
 from tvm import relax, tirx
+from tvm.backend.cuda.op import cuda_func_call as cuda_func_call
 
 
 def _first(*paths: str) -> Any:
@@ -44,6 +46,8 @@ Schedule = _first("s_tir.Schedule")
 RelaxConstant = _first("relax.Constant", "ir.GenericConst")
 TensorType = _first("relax.TensorStructInfo", "relax.TensorType")
 ShapeType = _first("relax.ShapeStructInfo", "relax.ShapeType")
+LAUNCH_ATTRIBUTE = "tirx.kernel_launch_params"
+DEPENDENT_LAUNCH = "tirx.use_programtic_dependent_launch"  # as TVM spells it
 LAZY_SELECT = tirx.if_then_else(tirx.Var("any", "bool"), 0, 1).op.name
 
 
@@ -129,6 +133,18 @@ def assertion(condition: Expr, message: str) -> tirx.Stmt:
         return tirx.AssertStmt(text("ValueError"), condition, [text(message)])
     except TypeError:
         return tirx.AssertStmt(condition, text("ValueError"), [text(message)])
+
+
+@cache
+def has_dependent_launch() -> bool:
+    """Whether a function's request for it reaches its kernels. Before 0.26 it is dropped."""
+    cuda = {"kind": "cuda", "arch": "sm_90"}
+    target = tvm.target.Target(cuda, host="llvm")
+    on_device = tirx.AttrStmt(tvm.target.Target(cuda), "target", tirx.const(0), tirx.Evaluate(0))
+    attributes = {"global_symbol": "main", "target": target, LAUNCH_ATTRIBUTE: [DEPENDENT_LAUNCH]}
+    mod = tvm.IRModule({"main": tirx.PrimFunc([], on_device).with_attr(attributes)})
+    kernel = tirx.transform.SplitHostDevice()(mod)["main_kernel"]
+    return DEPENDENT_LAUNCH in kernel.attrs.get(LAUNCH_ATTRIBUTE, ())
 
 
 def type_of(expr: relax.Expr) -> Any:

@@ -8,18 +8,24 @@ From Python, run the build inside `with norm_rule():`.
 import importlib
 import importlib.util
 import itertools
+import os
+import re
 import runpy
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tvm
 import tvm_ffi
 
+if TYPE_CHECKING:
+    from .rule import NormRule
+    from .schedule.plan import Plan
+
 __all__ = ["MlcError", "main", "norm_rule"]
 
-FLAG = "norm_rule"
+FLAG, DEPENDENT_FLAG = "norm_rule", "norm_dependent_launch"
 PIPELINE = "mlc_llm"
 # It makes scalar kernels that are already scheduled, so no rule sees them. FuseNorms replaces it.
 REPLACED_PASS = "FuseAddRMSNorm"
@@ -35,28 +41,32 @@ class MlcError(RuntimeError):
 
 
 @contextmanager
-def norm_rule() -> Iterator[None]:
-    """Within it, mlc-llm's CUDA builds use the rule. At the end it prints a line for each."""
+def norm_rule(
+    *, plan: "Plan | Iterable[Plan] | None" = None, dependent_launch: bool = False
+) -> Iterator[None]:
+    """Within it, mlc-llm's CUDA builds use the rule. At the end it prints a line for each.
+
+    The options are those of `NormRule`.
+    """
     pipelines = _pipelines()
-    original = pipelines[PIPELINE]
-    if getattr(original, "has_norm_rule", False):
-        yield
-        return
-    reports: list[str] = []
+    from .rule import NormRule
+
+    outer, rule = pipelines[PIPELINE], NormRule(plan, dependent_launch=dependent_launch)
+    # Within another one, it takes that one's place and leaves the report to it.
+    original, reports = getattr(outer, "norm_rule", (outer, list[str]()))
 
     def hooked(*args: Any, **kwargs: Any) -> tvm.transform.Pass:
-        return with_rule(
-            original(*args, **kwargs),
-            kwargs.get("target", args[0] if args else None),
-            reports.append,
-        )
+        target = kwargs.get("target", args[0] if args else None)
+        return with_rule(original(*args, **kwargs), target, reports.append, rule)
 
-    hooked.has_norm_rule = True  # type: ignore[attr-defined]
+    hooked.norm_rule = original, reports  # type: ignore[attr-defined]
     pipelines[PIPELINE] = hooked
     try:
         yield
     finally:
-        pipelines[PIPELINE] = original
+        pipelines[PIPELINE] = outer
+    if outer is not original:
+        return
     for report in reports or ["not applied, as mlc-llm built nothing in this process"]:
         print(f"{FLAG}: {report}", file=sys.stderr)
 
@@ -82,7 +92,10 @@ def _require_mlc_llm() -> None:
 
 
 def with_rule(
-    pipeline: tvm.transform.Pass, target: Any, report: Callable[[str], None]
+    pipeline: tvm.transform.Pass,
+    target: Any,
+    report: Callable[[str], None],
+    rule: "NormRule | None" = None,
 ) -> tvm.transform.Pass:
     @tvm.transform.module_pass(opt_level=0, name="MlcPipelineWithNormRule")
     def run(mod: tvm.IRModule, context: tvm.transform.PassContext) -> tvm.IRModule:
@@ -93,7 +106,7 @@ def with_rule(
         # mlc-llm opens a PassContext of its own, and an outer one's instruments are never called.
         seen: list[str] = []
         instruments = list(context.instruments)
-        context.override_instruments([*instruments, _hook(device, seen, report)])
+        context.override_instruments([*instruments, _hook(device, seen, report, rule)])
         try:
             mod = pipeline(mod.clone())
         finally:
@@ -104,13 +117,22 @@ def with_rule(
     return run
 
 
-def _hook(target: tvm.target.Target, seen: list[str], report: Callable[[str], None]) -> Any:
-    from tvm.s_tir import dlight as dl
-
+def _hook(
+    target: tvm.target.Target,
+    seen: list[str],
+    report: Callable[[str], None],
+    rule: "NormRule | None",
+) -> Any:
     from .census import explain_kernels
     from .fuse import fuse_norms
-    from .rule import NormRule
+    from .pipeline import scheduling
+    from .rule import NormRule, dependent_launch_lack
 
+    used, launch = rule or NormRule(), ""
+    if used.dependent_launch and (lack := dependent_launch_lack(target) or _older_arch()):
+        used, launch = NormRule(used.plans), f"; launched as usual, as {lack}"
+    elif used.dependent_launch:
+        launch = "; dependent launch on"
     left: dict[Any, str] = {}
 
     @tvm.ir.instrument.pass_instrument
@@ -123,12 +145,19 @@ def _hook(target: tvm.target.Target, seen: list[str], report: Callable[[str], No
                 mod.update(fuse_norms(mod, left))
             elif info.name == FIRST_SCHEDULING_PASS:
                 _require_seen(REPLACED_PASS, seen)
-                report(_summary(explain_kernels(mod, target, left)))
+                report(_summary(explain_kernels(mod, target, left)) + launch)
                 with target:
-                    mod.update(dl.ApplyDefaultSchedule(NormRule())(mod))
+                    for step in scheduling(used):
+                        mod.update(step(mod))
             return bool(info.name != REPLACED_PASS)
 
     return Hook()
+
+
+def _older_arch() -> str | None:
+    """mlc-llm compiles one source for all the architectures in MLC_MULTI_ARCH."""
+    oldest = min(map(int, re.findall(r"\d+", os.environ.get("MLC_MULTI_ARCH", ""))), default=90)
+    return f"MLC_MULTI_ARCH has {oldest}, and dependent launch needs 90" if oldest < 90 else None
 
 
 def _require_seen(name: str, seen: list[str]) -> None:
@@ -143,9 +172,9 @@ def _summary(verdicts: dict[str, Any]) -> str:
     return f"{taken} norm {kernels} taken; declined: {', '.join(declined) or 'none'}"
 
 
-def _split_flag(argv: list[str]) -> tuple[bool, list[str]]:
-    """Whether the rule is asked for, and mlc-llm's own arguments."""
-    enabled, rest, words = False, [], iter(argv)
+def _split_flag(argv: list[str]) -> tuple[dict[str, bool], list[str]]:
+    """The settings that are ours, and mlc-llm's own arguments."""
+    enabled, rest, words = {FLAG: False, DEPENDENT_FLAG: False}, [], iter(argv)
     for word in words:
         option, equals, value = word.partition("=")
         if option not in ("--opt", "--op"):  # argparse takes any unambiguous prefix
@@ -153,31 +182,34 @@ def _split_flag(argv: list[str]) -> tuple[bool, list[str]]:
             continue
         given = [word] if equals else [word, *itertools.islice(words, 1)]
         items = (value if equals else "".join(given[1:])).split(";")
-        ours = [item for item in items if item.partition("=")[0].strip() == FLAG]
+        ours = [item for item in items if item.partition("=")[0].strip() in enabled]
         for item in ours:
-            setting = item.partition("=")[2].strip()
+            name, _, setting = map(str.strip, item.partition("="))
             if setting not in ("0", "1"):
-                raise MlcError(f"--opt takes {FLAG}=0 or {FLAG}=1, not {item.strip()!r}")
-            enabled = setting == "1"
+                raise MlcError(f"--opt takes {name}=0 or {name}=1, not {item.strip()!r}")
+            enabled[name] = setting == "1"
         others = ";".join(item.strip() for item in items if item.strip() and item not in ours)
         # Even an empty --opt turns mlc-llm's default optimisations off, so a lone flag leaves none.
         rest += given if not ours else [option, others] if others else []
+    if enabled[DEPENDENT_FLAG] and not enabled[FLAG]:
+        raise MlcError(f"{DEPENDENT_FLAG}=1 is for the rule's kernels, so add {FLAG}=1")
     return enabled, rest
 
 
 def main(argv: list[str] | None = None) -> int:
-    """mlc-llm's command line, with `norm_rule=0|1` among the `--opt` settings."""
+    """mlc-llm's command line, with `norm_rule` and `norm_dependent_launch` as `--opt` settings."""
     own_argv = sys.argv
     try:
         enabled, rest = _split_flag(sys.argv[1:] if argv is None else argv)
-        if enabled and (command := next(iter(rest), None)) in _BUILD_ELSEWHERE:
+        if enabled[FLAG] and (command := next(iter(rest), None)) in _BUILD_ELSEWHERE:
             raise MlcError(
                 f"`{command}` builds in another process, where {FLAG} has no effect; first run "
                 f"`compile --opt {FLAG}=1 -o model.so`, then pass `--model-lib model.so` without it"
             )
         _require_mlc_llm()
         sys.argv = ["mlc_llm", *rest]
-        with norm_rule() if enabled else nullcontext():
+        hooked = norm_rule(dependent_launch=enabled[DEPENDENT_FLAG])
+        with hooked if enabled[FLAG] else nullcontext():
             _run_mlc_llm()
     except MlcError as error:
         print(f"error: {error}", file=sys.stderr)

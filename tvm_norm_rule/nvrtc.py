@@ -8,11 +8,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 import tvm
+
+from . import sass
 
 INSTALL_HINT = "install the `cuda` extra: pip install '.[cuda]' in the project's folder"
 # As in tvm.support.nvcc, so that the code counted here is the code that TVM would run.
@@ -55,7 +57,19 @@ class Compiled:
     def accesses(self) -> Counter[int]:
         """How many global load and store instructions there are of each width in bytes."""
         found = _GLOBAL_ACCESS.findall(self.ptx)
-        return Counter(int(lanes or 1) * int(bits) // 8 for lanes, bits in found)
+        widths = Counter(int(lanes or 1) * int(bits) // 8 for lanes, bits in found)
+        return widths + Counter({16: self.ptx.count("cp.async.cg")})
+
+    @cached_property
+    def kernels(self) -> list[list[sass.Instruction]]:
+        """Their machine code. It needs the disassembler."""
+        return sass.kernels_in(self.cubin)
+
+    @property
+    def round_trips(self) -> int | None:
+        """The most that a kernel makes. None if one of them loads in a loop."""
+        trips = [sass.round_trips(kernel) for kernel in self.kernels]
+        return None if None in trips else max(filter(None, trips), default=0)
 
     @property
     def counts(self) -> CodeCounts:

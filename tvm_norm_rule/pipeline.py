@@ -1,6 +1,7 @@
 """The passes put together, for `tvm.compile` and for questions about a whole module."""
 
 import logging
+from collections.abc import Iterable
 
 import tvm
 from tvm import relax
@@ -11,6 +12,7 @@ from tvm.target import Target
 
 from .census import DECLINED_ATTRIBUTE, explain_kernels
 from .codegen.power import MendPowers
+from .constants import MarkConstants
 from .fuse import fuse_norms
 from .fuse.graph import Outline
 from .ir.refusal import Refusal
@@ -20,18 +22,24 @@ from .schedule.plan import Plan
 logger = logging.getLogger("tvm_norm_rule")
 
 
-def get_pipeline(target: Target | dict | str) -> Pass:
+def get_pipeline(
+    target: Target | dict | str,
+    *,
+    plan: Plan | Iterable[Plan] | None = None,
+    dependent_launch: bool = False,
+) -> Pass:
     """TVM's default pipeline for `target`; on CUDA, with FuseNorms, NormRule and a safe `power`.
 
         tvm.compile(mod, target, relax_pipeline=get_pipeline(target))
 
     It logs what it takes, and a warning with the reason for each norm that it leaves to stock.
+    The options are those of `NormRule`.
     """
-    target = Target(target)
+    target, rule = Target(target), NormRule(plan, dependent_launch=dependent_launch)
     if target.kind.name != "cuda":
         return relax.get_default_pipeline(target)
     left: dict[Outline, str] = {}
-    ours = [_reporting(target, left), dl.ApplyDefaultSchedule(NormRule()), MendPowers()]
+    ours = [_reporting(target, left), *scheduling(rule), MendPowers()]
     passes = _before("ApplyDefaultSchedule", ours, _fusing(target, left))
     lowering = [*cuda_passes.dataflow_lower_passes(target), *cuda_passes.finalize_passes(target)]
     return _under_target(target, passes + lowering)
@@ -45,6 +53,11 @@ def explain_module(mod: tvm.IRModule, target: Target | dict | str) -> dict[str, 
     target = Target(target)
     left: dict[Outline, str] = {}
     return explain_kernels(to_unscheduled_kernels(mod, target, _fusing(target, left)), target, left)
+
+
+def scheduling(rule: NormRule) -> list[Pass]:
+    """The passes that schedule a lowered module's norms."""
+    return [*([MarkConstants()] if rule.dependent_launch else []), dl.ApplyDefaultSchedule(rule)]
 
 
 def stock_passes(target: Target) -> list[Pass]:

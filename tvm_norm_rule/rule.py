@@ -1,6 +1,8 @@
 """The dlight rule."""
 
 import logging
+import warnings
+from collections.abc import Iterable
 
 from tvm import tirx
 from tvm.s_tir.dlight.gpu.base import GPUScheduleRule
@@ -8,7 +10,7 @@ from tvm.target import Target
 
 from .analysis.match import match
 from .codegen.kernel import build_kernel
-from .compat import Schedule
+from .compat import Schedule, has_dependent_launch
 from .ir.norm import NORM_ATTRIBUTE, Norm
 from .ir.refusal import Refusal
 from .schedule.device import Device
@@ -26,14 +28,20 @@ class NormRule(GPUScheduleRule):
 
     Put it first in the list of `ApplyDefaultSchedule`. `explain` says why a function is declined.
 
-    With a `plan`, norms of that kind and width get its threads a row, its rows a block and its
-    early or late weights. All others get their default.
+    With a `plan`, or several, norms of that kind and width get what its `label` names. All others
+    get their default.
+
+    With `dependent_launch`, a norm on sm_90 or later is launched while the kernel in front of it
+    ends, and waits before it touches anything but constants.
     """
 
-    def __init__(self, plan: Plan | None = None) -> None:
-        if plan is not None and not isinstance(plan, Plan):
+    def __init__(
+        self, plan: Plan | Iterable[Plan] | None = None, *, dependent_launch: bool = False
+    ) -> None:
+        plans = tuple(plan) if isinstance(plan, Iterable) else () if plan is None else (plan,)
+        if not all(isinstance(each, Plan) for each in plans):
             raise TypeError(f"NormRule takes a Plan, such as explain gives, not {plan!r}")
-        self.plan = plan
+        self.plans, self.dependent_launch = plans, dependent_launch
 
     def is_target_available(self, target: Target) -> bool:
         return bool(target.kind.name == "cuda")
@@ -46,7 +54,11 @@ class NormRule(GPUScheduleRule):
         if isinstance(norm, Refusal):
             return None
         device = Device.of(target)
-        wanted = _arrangements(norm, device, tunable, self.plan)
+        wanted = _arrangements(norm, device, tunable, self.plans)
+        if self.dependent_launch and (lack := dependent_launch_lack(target)):
+            warnings.warn(f"NormRule launches norms as usual: {lack}", stacklevel=2)
+        elif self.dependent_launch:
+            wanted = [arrangement.with_dependent_launch() for arrangement in wanted]
         outputs = ", ".join(dict.fromkeys(output.access.buffer.name for output in norm.outputs))
         name = func.attrs.get("global_symbol", f"the function that writes {outputs}")
         logger.info("NormRule takes %s: %s", name, wanted[0].plan)
@@ -69,20 +81,37 @@ def candidate_plans(func: tirx.PrimFunc, target: Target) -> list[Plan]:
     """The plan of each schedule that `NormRule` gives with `tunable`."""
     if isinstance(norm := _analyse(func, target), Refusal):
         return []
-    return [found.plan for found in _arrangements(norm, Device.of(target), True, None)]
+    return [found.plan for found in _arrangements(norm, Device.of(target), True, ())]
+
+
+def dependent_launch_lack(target: Target) -> str | None:
+    """Why there is no dependent launch for this target, if there is none."""
+    if not Device.of(target).has_dependent_launch:
+        return f"dependent launch needs sm_90 or later, not {target.attrs.get('arch')}"
+    return None if has_dependent_launch() else "dependent launch needs TVM 0.26 or later"
 
 
 def _arrangements(
-    norm: Norm, device: Device, tunable: bool, plan: Plan | None
+    norm: Norm, device: Device, tunable: bool, plans: tuple[Plan, ...]
 ) -> list[Arrangement]:
     first = arrange(norm, device, Choice())
-    if plan is not None and (plan.kind, plan.width) == (first.plan.kind, first.plan.width):
+    if plan := next((plan for plan in plans if _use_of(plan) == _use_of(first.plan)), None):
         first = arrange(norm, device, _choice_of(plan, device))
+        if first.plan.label != plan.label:
+            warnings.warn(
+                f"NormRule uses {first.plan.label!r} in place of {plan.label!r}, which does not "
+                f"fit this {plan.kind} of width {plan.width}",
+                stacklevel=3,
+            )
     distinct = {first.plan: first}
     for choice in choices(norm, device) if tunable else ():
         found = arrange(norm, device, choice)
         distinct.setdefault(found.plan, found)
     return list(distinct.values())
+
+
+def _use_of(plan: Plan) -> tuple:
+    return plan.kind, plan.width, plan.across_rows
 
 
 def _choice_of(plan: Plan, device: Device) -> Choice:
@@ -96,7 +125,7 @@ def _choice_of(plan: Plan, device: Device) -> Choice:
             f"a plan cannot have {plan.rows_per_block} rows of {plan.threads_per_row} threads: a "
             f"row takes a power of two or whole warps, and a block whole warps, up to {counts[-1]}"
         )
-    return Choice(plan.threads_per_row, plan.threads, plan.preloads)
+    return Choice(plan.threads_per_row, plan.threads, plan.preloads, plan.stages_row, plan.streams)
 
 
 def _analyse(func: tirx.PrimFunc, target: Target) -> Norm | Refusal:

@@ -42,6 +42,7 @@ def driver():
     library.standin_take_fault.restype = ctypes.c_char_p
     library.standin_launches.restype = library.standin_bytes.restype = ctypes.c_uint64
     library.standin_bytes.argtypes = (ctypes.c_uint64, ctypes.c_bool)
+    library.standin_bytes_read_early.argtypes = (ctypes.c_uint64,)
     return library
 
 

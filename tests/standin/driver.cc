@@ -23,7 +23,7 @@ constexpr size_t kPoisonedBytes = 1 << 26;
 Memory& memory = *new Memory;
 std::string& fault = *new std::string;  // as on a GPU, every later call fails with it
 std::map<const void*, size_t> shared_limits;
-uint64_t last_blocks, launches;
+uint64_t last_blocks, launches, dependent_launches;
 // Counts work, so that whoever sizes a loop by it ends soon. It says nothing about a GPU.
 double ticks;
 CUstream capturing;
@@ -40,6 +40,7 @@ void Log(const char* what, size_t amount) {
 void Execute(const Launch& launch) {
   try {
     if (fault.empty()) ticks += 2e-3 + 1e-3 * Run(launch, memory, last_blocks), ++launches;
+    dependent_launches += launch.is_dependent;
   } catch (const Fault& error) {
     fault = error.what() + (" in " + launch.kernel->name);
   }
@@ -61,6 +62,8 @@ uint64_t standin_launches() { return launches; }
 uint64_t standin_bytes(uint64_t start, bool written) {
   return !memory.count(start) ? 0 : written ? memory[start].written : memory[start].read;
 }
+uint64_t standin_dependent_launches() { return dependent_launches; }
+uint64_t standin_bytes_read_early(uint64_t start) { return memory.count(start) ? memory[start].read_early : 0; }
 void standin_run_only_last(uint64_t blocks) { last_blocks = blocks; }
 
 CUresult cuGetProcAddress(const char* name, void** found, int, cuuint64_t,
@@ -108,6 +111,9 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** a
                 {c->blockDimX, c->blockDimY, c->blockDimZ}, c->sharedMemBytes,
                 std::vector<char>(kernel.parameter_bytes)};
   for (auto [offset, size] : kernel.parameters) memcpy(&launch.parameters[offset], *arguments++, size);
+  for (const CUlaunchAttribute* a = c->attrs; a < c->attrs + c->numAttrs; ++a)
+    if (a->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
+      launch.is_dependent = a->value.programmaticStreamSerializationAllowed;
   CUresult before = Status();  // a fault shows in the next call, not in the launch
   if (capturing && c->hStream == capturing) captured.push_back(launch);
   else Execute(launch);

@@ -14,10 +14,14 @@ constexpr int kSpaceShift = 56, kTile = 16;
 // Lanes that stand at one instruction. The lowest go first, so that branches join again.
 enum State { kReady, kWaitsForWarp, kAtBarrier };
 struct Group { size_t at; Mask lanes; State state; };
+// To shared memory. It lands only once its thread waits for it.
+struct Copy { Register to, from; Mask lanes; };
 struct Warp {
   std::vector<Register> registers;
   std::vector<Group> groups;
   int first_thread;
+  Mask early;  // the lanes that have yet to wait for earlier kernels
+  std::vector<Copy> copies;
 };
 
 struct Step {
@@ -67,6 +71,8 @@ class Block {
       SetIndex(warp, "%ctaid", launch_.grid, [&](int) { return index; });
       int lanes = std::min(threads_ - warp.first_thread, kWarp);
       warp.groups = {{0, ~Mask(0) >> (kWarp - lanes), kReady}};
+      warp.early = launch_.is_dependent ? warp.groups[0].lanes : 0;
+      warp.copies.clear();
     }
     for (int waiting = threads_; waiting;) {
       waiting = 0;
@@ -78,6 +84,8 @@ class Block {
       if (waiting && waiting < threads_) throw Fault("only some threads reach a barrier");
       CheckRaces();
     }
+    if (launch_.is_dependent && !std::exchange(has_waited_, false))
+      throw Fault("a block of a dependent launch ends without a wait");
   }
 
   uint64_t executed = 0;
@@ -189,6 +197,11 @@ class Block {
     }
     if (misaligned) throw Fault("misaligned access");
     if (outside) throw Fault("access out of bounds");
+    if (Mask early = lanes & warp_->early; early && allocation) {
+      if (is_write) throw Fault("a store before the wait of a dependent launch");
+      if (allocation->written) throw Fault("a load of a kernel's result before the wait");
+      allocation->read_early += size * __builtin_popcount(early);
+    }
     if (allocation)
       (is_write ? allocation->written : allocation->read) += size * __builtin_popcount(lanes);
     return at;
@@ -207,6 +220,25 @@ class Block {
         if (is_write) EachLane(mask, [&](int l) { data(l) = value[l]; });
         else EachLane(mask, [&](int l) { value[l] = data(l); });
       }
+    };
+  }
+
+  Arithmetic AsyncCopy(const Instruction& i) {
+    constexpr size_t kBytes = 16;
+    if (i.has("wait_all"))
+      return [this](Register*, Mask mask) {
+        for (Copy& copy : warp_->copies) {
+          EachLane(copy.lanes & mask, [&](int l) {
+            memcpy(reinterpret_cast<void*>(copy.to[l]), reinterpret_cast<void*>(copy.from[l]), kBytes);
+          });
+          copy.lanes &= ~mask;
+        }
+      };
+    if (!i.has("cg") || i.operands.size() != 3) return nullptr;
+    return [this, to = i.operands[0], from = i.operands[1]](Register* r, Mask mask) {
+      warp_->copies.push_back({Locate(kShared, r[to.registers[0]], to.offset, kBytes, mask, true),
+                               Locate(kGlobal, r[from.registers[0]], from.offset, kBytes, mask, false),
+                               mask});
     };
   }
 
@@ -309,7 +341,11 @@ class Block {
     } else if (op == "activemask") {
       step.run = [d = i[0]](Register* r, Mask m) { EachLane(m, [&](int l) { r[d][l] = m; }); };
     } else if (op == "griddepcontrol") {
-      step.run = [](Register*, Mask) {};  // kernels never overlap here
+      step.run = [this, waits = i.has("wait")](Register*, Mask m) {
+        if (waits) warp_->early &= ~m, has_waited_ = true;
+      };
+    } else if (op == "cp") {
+      step.run = AsyncCopy(i);
     } else {
       step.run = op == "shfl" ? Shuffle(i) : op == "wmma" ? TensorCore(i) : ArithmeticOf(i);
     }
@@ -333,6 +369,7 @@ class Block {
   std::vector<Step> steps_;
   std::vector<Touch> reads_, writes_;  // of shared memory, since the last barrier
   Warp* warp_ = nullptr;
+  bool has_waited_ = false;
 };
 }  // namespace
 

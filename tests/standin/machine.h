@@ -2,7 +2,7 @@
 #pragma once
 #include "ptx.h"
 
-struct Allocation { uint64_t start = 0, size = 0, read = 0, written = 0; };
+struct Allocation { uint64_t start = 0, size = 0, read = 0, written = 0, read_early = 0; };
 using Memory = std::map<uint64_t, Allocation>;  // by start
 
 struct Launch {
@@ -10,6 +10,7 @@ struct Launch {
   std::array<unsigned, 3> grid, block;
   size_t dynamic_shared_bytes;
   std::vector<char> parameters;
+  bool is_dependent = false;  // it may begin while earlier kernels still run
 };
 
 // Gives the number of warp instructions executed, or throws a Fault. `last_blocks`, unless it is 0,

@@ -44,8 +44,8 @@ def descriptor(tensor):
     return (ctypes.c_uint64 * 6).from_address(tensor.__chandle__() + 24)
 
 
-def scheduled(func, target=TARGET):
-    schedule = NormRule().apply(func, target, False)
+def scheduled(func, target=TARGET, **options):
+    schedule = NormRule(**options).apply(func, target, False)
     assert schedule is not None, "the rule declined"
     return schedule.mod["main"]
 
@@ -82,6 +82,12 @@ class Kernel:
         addresses = [descriptor(tensor)[0] for tensor in self._tensors.values()]
         return [(count(address, False), count(address, True)) for address in addresses]
 
+    @property
+    def read_early(self):
+        """Whether each tensor was read before the wait of a dependent launch, on the stand-in."""
+        count = standin.driver().standin_bytes_read_early
+        return [count(descriptor(tensor)[0]) > 0 for tensor in self._tensors.values()]
+
 
 class Model:
     """A Relax module as users build and run it."""
@@ -90,6 +96,11 @@ class Model:
         with nvrtc.compiling_for(ARCH):
             built = tvm.compile(mod, TARGET, relax_pipeline=pipeline(TARGET))
             self.function = relax.VirtualMachine(built, tvm.cuda())["main"]
+        self._built = built
+
+    @property
+    def source(self):
+        return self._built.mod.imports[0].imports[0].inspect_source("cuda")
 
     def run(self, *args):
         """The outputs. On the stand-in, `launches` is then the number of kernels that ran."""

@@ -25,6 +25,11 @@ class Piece:
     guard: Guard
     elements: dict[int, int] = field(compare=False)  # the lane of each element that is in it
 
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return int(self.lanes * get_bytes(self.buffer.dtype))
+
 
 def pieces_of(
     access: Access, guard: Guard, points: list[dict[Atom, Index]], device: Device, is_load: bool

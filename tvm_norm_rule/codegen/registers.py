@@ -1,6 +1,6 @@
 """Loads a thread's vectors into registers and stores them, in whatever order memory has them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from tvm import tirx
@@ -8,16 +8,25 @@ from tvm import tirx
 from ..compat import Buffer, Expr
 from ..ir.guards import ALWAYS, Guard
 from ..ir.norm import Output, Value
+from . import intrinsics
 from .pieces import Piece
 from .tile import Tile
-from .tir import Stmts, unrolled, when, zero
+from .tir import Stmts, copy, unrolled, when, zero
 
 
 class Registers:
     """What one tile has loaded. Two loads of the same piece share it."""
 
-    def __init__(self, tile: Tile, guards: dict[Value, Guard]) -> None:
+    def __init__(
+        self,
+        tile: Tile,
+        guards: dict[Value, Guard],
+        staged: Mapping[Piece, Buffer],
+        last_reads: Collection[Value],
+    ) -> None:
+        """`staged` has the pieces that wait in shared memory. Only `last_reads` may stream."""
         self._tile, self._guards = tile, guards
+        self._staged, self._last_reads = staged, last_reads
         self._slots = tile.plan.vectors_per_thread
         self._size = tile.plan.vector * tile.plan.rows_per_thread
         self._loaded: dict[Piece, Buffer] = {}
@@ -36,9 +45,14 @@ class Registers:
             if held is None:
                 name, size = f"{piece.buffer.name}_local", self._slots * piece.lanes
                 held = self._loaded[piece] = self._tile.memory.allocate(name, load.dtype, size)
-                stmts += self._load_piece(piece, held, slot)
+                stmts += self._load_piece(piece, held, slot, load in self._last_reads)
             self._sources[load].append((piece, held))
         return stmts
+
+    def samples(self, loads: Sequence[Value], slot: Expr) -> list[Expr]:
+        """One element out of each access that these loads have made for the slot."""
+        held = {held: piece.lanes for load in loads for piece, held in self._sources[load]}
+        return [buffer[slot * lanes] for buffer, lanes in held.items()]
 
     def reader(self, load: Value, slot: Expr, stmts: Stmts) -> Callable[[Expr], Expr]:
         """Gives each element of the slot's vector, once `stmts` have put them in order."""
@@ -75,18 +89,44 @@ class Registers:
             stmts += when(self._tile.writer(slot).guard(piece.guard), own)
         return stmts
 
-    def _store_piece(self, piece: Piece, source: Buffer, first: Expr | int, slot: Expr) -> Stmts:
-        return self._tile.copy(
-            piece,
-            slot,
-            lambda tensor, at, lane: tirx.BufferStore(tensor, source[first + lane], [at]),
+    def _streams(self, piece: Piece) -> bool:
+        return (
+            self._tile.plan.streams
+            and piece.size in intrinsics.STREAMED_TYPES
+            and str(piece.buffer.dtype) not in self._tile.device.emulated_types
         )
 
-    def _load_piece(self, piece: Piece, held: Buffer, slot: Expr) -> Stmts:
+    def _store_piece(self, piece: Piece, source: Buffer, first: Expr | int, slot: Expr) -> Stmts:
+        stmts: Stmts = []
+        tensor, at = self._tile.place(piece, slot, stmts)
+        if not self._streams(piece):
+            return stmts + copy(piece.lanes, tensor, at, source, first)
+        registers = source.access_ptr("r", offset=first)
+        return [
+            *stmts,
+            intrinsics.store_streaming(piece.size, tirx.address_of(tensor[at]), registers),
+        ]
+
+    def _fetch(self, piece: Piece, held: Buffer, slot: Expr, is_last: bool) -> Stmts:
+        stmts, first = Stmts(), slot * piece.lanes
+        if piece in self._staged:
+            at = self._tile.vector_index(slot) * piece.lanes
+            return copy(piece.lanes, held, first, self._staged[piece], at)
+        tensor, at = self._tile.place(piece, slot, stmts)
+        if not (is_last and self._streams(piece)):
+            return stmts + copy(piece.lanes, held, first, tensor, at)
+        # Given only an element's address, TVM would trim the lanes that are never read.
+        registers = held.access_ptr("w", offset=first)
+        return [
+            *stmts,
+            intrinsics.load_streaming(piece.size, registers, tirx.address_of(tensor[at])),
+        ]
+
+    def _load_piece(self, piece: Piece, held: Buffer, slot: Expr, is_last: bool) -> Stmts:
         def put(value: Expr, lane: Expr) -> tirx.Stmt:
             return tirx.BufferStore(held, value, [slot * piece.lanes + lane])
 
-        load = self._tile.copy(piece, slot, lambda tensor, at, lane: put(tensor[at], lane))
+        load = self._fetch(piece, held, slot, is_last)
         if piece.guard == ALWAYS:
             return load
         # Both sides of a branch are computed, and C++ allows nothing on a value that was never set.

@@ -2,22 +2,21 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from tvm import tirx
 
 from ..compat import Buffer, Expr
-from ..ir.guards import ALWAYS, load_guards, specialised
+from ..ir.guards import ALWAYS, specialised
 from ..ir.norm import Output, Value
 from ..ir.phases import Phase, Step, split_into_phases
 from ..ir.values import HALF_TYPES
-from ..schedule.plan import early_loads
 from .indices import IndexWriter
+from .loading import Loading
 from .numerics import expression, repeats_operands
 from .reduction import Total, combined, reduce_groups, reduce_rows
 from .registers import Registers
 from .tile import Tile
-from .tir import Stmts, loop, unrolled, when, zero
+from .tir import Stmts, unrolled, when, zero
 
 
 class Thread:
@@ -25,26 +24,32 @@ class Thread:
         """`for_row` gets each value that is the same along the row. The tile looks up in it."""
         self._tile, self._part, self._plan = tile, tile.part, tile.plan
         self._for_row, self._thread = for_row, thread
-        self._allocate, self._guards = tile.memory.allocate, load_guards(tile.part)
+        self._allocate = tile.memory.allocate
         self._rows = self._plan.rows_per_thread
         self._size = self._rows * self._plan.vector
         self._kept: dict[Value, Buffer] = {}
         self._totals: dict[Value, Buffer] = {}
+        self._phases = split_into_phases(self._part, self._plan.keeps_row)
+        self._loading = Loading(tile, self._phases)
+
+    def before_wait(self) -> Stmts:
+        """Loads the constants, for a dependent launch. `body` goes on from there."""
+        loads = (v for v in self._part.values if v.op == "load" and not v.per_column)
+        stmts = [s for v in loads if self._loading.is_constant(v) for s in self._compute_for_row(v)]
+        stmts += self._loading.constants()
+        return self._tile.locate() + stmts
 
     def body(self) -> Stmts:
-        phases = split_into_phases(self._part, self._plan.keeps_row)
-        tile, registers = self._tile, Registers(self._tile, self._guards)
-        early = early_loads(phases, self._plan.preloads)
-        first, stmts = self._row_values(0), []
-        for index, phase in enumerate(phases):
+        tile, loading = self._tile, self._loading
+        first, stmts = self._row_values(0), loading.rest()
+        for index, phase in enumerate(self._phases):
             stmts += self._row_values(index) if index else []
             totals = self._begin(phase[-1].reductions, self._rows, stmts)
-            if not self._plan.keeps_row:
-                stmts += self._streamed(phase)
+            if self._plan.keeps_row:
+                stmts += [] if index else loading.tie(self._totals, self._for_row)
+                stmts += self._phase(tile, loading.registers, phase, loading.early)
             else:
-                # All are issued before any is used, so that their latencies overlap.
-                stmts += [] if index else tile.each_vector(lambda s: registers.load(early, s))
-                stmts += self._phase(tile, registers, phase, early)
+                stmts += self._streamed(phase)
             stmts += reduce_rows(totals, self._plan, self._thread, tile.device, tile.memory)
         return first + tile.locate() + stmts + self._store_row_outputs()
 
@@ -69,7 +74,8 @@ class Thread:
         stmts: Stmts = []
         for value in self._part.values:
             is_computed = value.op != "reduce" and not _is_number(value)
-            if is_computed and not value.per_column and value.phase == phase:
+            is_due = value.phase == phase and value not in self._for_row
+            if is_computed and not value.per_column and is_due:
                 stmts += self._compute_for_row(value)
         return stmts
 
@@ -87,7 +93,7 @@ class Thread:
             load = tirx.BufferStore(
                 register, tile.memory.tensor(value.detail.buffer)[offset], [row]
             )
-            guard = specialised(self._guards[value], tile.point)
+            guard = specialised(self._loading.guards[value], tile.point)
             if guard == ALWAYS and tile.has_rows is None:
                 return [load]
             blank = tirx.BufferStore(register, zero(value.dtype), [row])
@@ -106,18 +112,14 @@ class Thread:
         return tirx.Select(write.holds(flag.atom), *args[:2]) if flag.atom else args[flag == 0]
 
     def _streamed(self, phase: Phase) -> Stmts:
-        in_tile = self._plan.threads_per_row * self._plan.vectors_per_thread
         loads = [load for step in phase for load in step.loads]
 
-        def one_tile(index: Expr) -> Stmts:
-            tile = replace(self._tile, index=index)
-            registers = Registers(tile, self._guards)
+        def one_tile(tile: Tile) -> Stmts:
+            registers = self._loading.registers_of(tile, phase)
             stmts = tile.each_vector(lambda slot: registers.load(loads, slot))
-            stmts += self._phase(tile, registers, phase, loads)
-            return tile.locate() + stmts
+            return stmts + self._phase(tile, registers, phase, loads)
 
-        tiles = (self._tile.vectors_in_row + (in_tile - 1)) // in_tile
-        return loop("tile", tiles, tirx.ForKind.SERIAL, one_tile)
+        return self._tile.each_tile(one_tile)
 
     def _phase(self, tile: Tile, registers: Registers, phase: Phase, loaded: list[Value]) -> Stmts:
         stmts: Stmts = []

@@ -1,11 +1,10 @@
 """Which elements a thread owns, and how they move between global memory and its registers."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from tvm import tirx
-from tvm.s_tir.dlight.base import get_bytes
 
 from ..compat import Buffer, Expr
 from ..ir.guards import Guard, specialised
@@ -47,10 +46,18 @@ class Tile:
         count = self.part.width // self.plan.vector
         return count.constant or self.writer()(count)
 
+    @cached_property
+    def is_full(self) -> bool:
+        """Whether every thread has all of its vectors."""
+        count, plan = self.vectors_in_row, self.plan
+        return isinstance(count, int) and not count % (
+            plan.threads_per_row * plan.vectors_per_thread
+        )
+
     def writer(
         self, slot: Expr | int = 0, row: Expr | int = 0, element: Expr | int = 0
     ) -> IndexWriter:
-        axes = dict(zip(TILE_AXES, (self.row, row, self._vector_index(slot), element)))
+        axes = dict(zip(TILE_AXES, (self.row, row, self.vector_index(slot), element)))
 
         def variable(atom: Atom) -> Expr:
             if atom.kind == "lookup":
@@ -63,15 +70,24 @@ class Tile:
 
     def each_vector(self, body: Callable[[Expr], Stmts]) -> Stmts:
         """`body(slot)` for each of the thread's vectors that lies within the row."""
-        count, plan = self.vectors_in_row, self.plan
-        in_tile = plan.threads_per_row * plan.vectors_per_thread
-        is_full = isinstance(count, int) and not count % in_tile
 
         def guarded(slot: Expr) -> Stmts:
             # Once unrolled, TVM drops the guard from every vector that always lies within.
-            return when(None if is_full else self._vector_index(slot) < count, body(slot))
+            is_within = self.vector_index(slot) < self.vectors_in_row
+            return when(None if self.is_full else is_within, body(slot))
 
-        return when(self.has_rows, unrolled("slot", plan.vectors_per_thread, guarded))
+        return when(self.has_rows, unrolled("slot", self.plan.vectors_per_thread, guarded))
+
+    def each_tile(self, body: Callable[["Tile"], Stmts]) -> Stmts:
+        """A loop over the row's tiles."""
+        in_tile = self.plan.threads_per_row * self.plan.vectors_per_thread
+
+        def one_tile(index: Expr) -> Stmts:
+            stmts = body(tile := replace(self, index=index))
+            return tile.locate() + stmts
+
+        tiles = (self.vectors_in_row + (in_tile - 1)) // in_tile
+        return loop("tile", tiles, tirx.ForKind.SERIAL, one_tile)
 
     def pieces(self, access: Access, guard: Guard, is_load: bool) -> list[Piece]:
         tiled = Access(
@@ -85,25 +101,17 @@ class Tile:
         ]
         return pieces_of(tiled, specialised(guard, self.point), points, self.device, is_load)
 
-    def copy(
-        self, piece: Piece, slot: Expr, move: Callable[[Buffer, Expr, Expr], tirx.Stmt]
-    ) -> Stmts:
-        """`move(tensor, offset, lane)` for all lanes at once, without the piece's guard."""
-        stmts: Stmts = []
+    def place(self, piece: Piece, slot: Expr, stmts: Stmts) -> tuple[Buffer, Expr]:
+        """The tensor and the offset of the piece's first lane, once `stmts` have run."""
         number = self._number(piece.number, slot, stmts)
-        tensor = self.memory.tensor(piece.buffer, piece.lanes * get_bytes(piece.buffer.dtype))
-
-        def element(lane: Expr) -> Stmts:
-            # Counted in pieces, so that TVM can see that the access is aligned.
-            return [move(tensor, number * piece.lanes + lane, lane)]
-
-        return stmts + loop("element", piece.lanes, tirx.ForKind.VECTORIZED, element)
+        # Counted in pieces, so that TVM can see that the access is aligned.
+        return self.memory.tensor(piece.buffer, piece.size), number * piece.lanes
 
     def locate(self) -> Stmts:
         """Sets the registers that the copies so far count from, so it goes in front of them."""
         return [assign(start, self.writer()(at, "int64")) for at, start in self._starts.items()]
 
-    def _vector_index(self, slot: Expr | int) -> Expr:
+    def vector_index(self, slot: Expr | int) -> Expr:
         step = self.index * self.plan.vectors_per_thread + slot
         return step * self.plan.threads_per_row + self.lane
 

@@ -14,8 +14,17 @@ Stmts = list[tirx.Stmt]
 class Memory:
     """The tensors that one kernel uses, as flat views, and the registers that it allocates."""
 
-    def __init__(self, workspaces: Mapping[Buffer, Buffer], alignments: dict[Buffer, int]) -> None:
-        """`alignments` gets the most bytes that each tensor is accessed in."""
+    def __init__(
+        self,
+        workspaces: Mapping[Buffer, Buffer],
+        alignments: dict[Buffer, int],
+        constants: set[Buffer] | None = None,
+    ) -> None:
+        """`alignments` gets the most bytes that each tensor is accessed in.
+
+        With `constants`, an earlier kernel may still be using all the other tensors.
+        """
+        self.constants = constants
         self.declarations: Stmts = []
         self.used: dict[Buffer, Buffer] = {}
         self._workspaces, self._alignments = workspaces, alignments
@@ -76,6 +85,15 @@ def loop(name: str, extent: Expr | int, kind: tirx.ForKind, body: Callable[[Expr
 
 def unrolled(name: str, extent: int, body: Callable[[Expr], Stmts]) -> Stmts:
     return loop(name, extent, tirx.ForKind.UNROLLED, body)
+
+
+def copy(lanes: int, to: Buffer, at: Expr, source: Buffer, start: Expr) -> Stmts:
+    """Of so many neighbouring elements, in one access."""
+
+    def element(lane: Expr) -> Stmts:
+        return [tirx.BufferStore(to, source[start + lane], [at + lane])]
+
+    return loop("element", lanes, tirx.ForKind.VECTORIZED, element)
 
 
 def thread_loop(index: tirx.Var, extent: Expr | int, tag: str, body: tirx.Stmt) -> tirx.Stmt:

@@ -11,6 +11,8 @@ from .refusal import Refusal as Refusal  # it was released from here
 
 # Marks a function that NormRule has scheduled, and holds its plan.
 NORM_ATTRIBUTE = "tvm_norm_rule.plan"
+# The positions of a function's parameters that no kernel writes, such as a model's weights.
+CONSTANTS_ATTRIBUTE = "tvm_norm_rule.constants"
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,11 @@ class Part:
         """The inputs and outputs that vary along the row."""
         loads = [v.detail for v in self.values if v.op == "load" and v.per_column]
         return loads + [output.access for output in self.outputs if output.per_column]
+
+    @property
+    def loads_of_rows(self) -> set[Value]:
+        """Those whose elements no two rows share, unlike weights."""
+        return {v for v in self.values if v.op == "load" and v.axes >= set(self.rows)}
 
     def at(self, row: Index, column: Index = ZERO) -> dict[Atom, Index]:
         """Each axis, given the number of the row and of the column."""

@@ -1,5 +1,6 @@
 """Builds transformers' Llama with TVM's pipeline and with ours, for the whole step's bundle."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from ..pipeline import get_pipeline
 from ..profile.build.builder import HOST, Builder
 from ..profile.records import STOCK, Argument, Kernel, Profile, Step, Variant
 from ..profile.run.bundle import Code, write_bundle
+from ..rule import dependent_launch_lack
 from .contents import PIPELINE
 from .whole_step import draw_arguments
 
@@ -21,11 +23,14 @@ def export_whole_step(
     folder: Path, title: str, config: dict[str, Any], lengths: tuple[int, ...], arch: str
 ) -> None:
     target, kernels, libraries, cubins = Builder.for_kind("cuda", arch).target, [], {}, {}
+    pipelines: dict[str, Any] = {PIPELINE: get_pipeline, STOCK: relax.get_default_pipeline}
+    if not dependent_launch_lack(target):
+        pipelines[f"{PIPELINE} PDL"] = partial(get_pipeline, dependent_launch=True)
     for length in lengths:
         mod, arguments, logits = _imported(config, length)
         variants = []
-        for name, pipeline in ((PIPELINE, get_pipeline), (STOCK, relax.get_default_pipeline)):
-            counter, library = _KernelCalls(), f"{name}_{length}"
+        for name, pipeline in pipelines.items():
+            counter, library = _KernelCalls(), f"{name}_{length}".replace(" ", "_")
             with tvm.transform.PassContext(instruments=[counter]), nvrtc.compiling_for(arch):
                 libraries[library] = tvm.compile(mod, target, relax_pipeline=pipeline(target))
             source = libraries[library].mod.imports[0].imports[0].inspect_source("cuda")

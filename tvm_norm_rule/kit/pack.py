@@ -26,7 +26,7 @@ from ..profile.build.steps import model_profile
 from ..profile.build.sweep import sweep_profile
 from ..profile.cli.command import run_command
 from ..profile.cli.options import Parser, architecture
-from ..profile.grid import QUICK, ROW_OPS, Grid
+from ..profile.grid import CHAIN, QUICK, ROW_OPS, Grid
 from ..profile.models.config import PRESETS, parse_config
 from ..profile.models.decoder import decoder_model
 from ..profile.output import check_writable, real_path, write_whole
@@ -62,7 +62,7 @@ class _Size:
 
 _FULL = _Size(
     Grid(),
-    QUICK,
+    replace(QUICK, ops=(*ROW_OPS, CHAIN)),
     Grid(ROW_OPS, dtypes=("float16",), rows=(1, 32, 8192)),
     ("llama-2-7b", PRESETS["llama-2-7b"], "q4f16_1"),
     128,

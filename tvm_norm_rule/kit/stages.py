@@ -35,7 +35,10 @@ def plan_stages(kit: Path, held: contents.Contents) -> dict[str, Work]:
         return Work(sweep.folder, replace(sweep.profile, kernels=kernels), settings)
 
     kernels, untimed = sweep.profile.kernels, Settings(timed=False)
-    rule_alone = [replace(kernel, variants=kernel.variants[:1]) for kernel in kernels]
+    rule_alone = [
+        replace(kernel, variants=[v for v in kernel.variants if v.role in ("rule", "option")])
+        for kernel in kernels
+    ]
     rest = [kernel for kernel in kernels if kernel.case not in held.quick]
     random.Random(0).shuffle(rest)  # so that a sweep that is cut short is a fair sample
     return {

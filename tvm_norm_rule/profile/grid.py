@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from .records import Case
 
 ROW_OPS = ("rms_norm", "layer_norm", "add_rms_norm")  # what the hand-written peers have
-OPS = (*ROW_OPS, "group_norm_silu", "channels_first", "rms_norm_fp8")
+CHAIN = "decode_chain"  # a norm between two matrix-vector products, so it has one row
+OPS = (*ROW_OPS, "group_norm_silu", "channels_first", "rms_norm_fp8", CHAIN)
 DTYPES = ("float16", "bfloat16", "float32")
 EPS = 1e-5
 PIXELS = 64  # in a picture of channels_first, where each pixel is a row
+# The length of the chain's first and last vector. A matrix is then like a 4-bit one of 4096 x 4096.
+CHAIN_ENDS = 1024
 FP8_MAX, SMALLEST_MAXIMUM = 448.0, 1e-10
 
 
@@ -23,7 +26,8 @@ class Grid:
     @property
     def cases(self) -> list[Case]:
         points = itertools.product(self.ops, self.dtypes, self.widths, self.rows)
-        return [Case(op, dtype, rows, width) for op, dtype, width, rows in points]
+        cases = (Case(op, dtype, rows, width) for op, dtype, width, rows in points)
+        return [case for case in cases if case.op != CHAIN or case.rows == 1]
 
 
 # Few enough that torch.compile, which compiles for each case, leaves it within five minutes.

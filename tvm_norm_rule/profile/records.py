@@ -10,12 +10,13 @@ from typing import Any, get_args, get_origin, get_type_hints
 
 FORMAT_VERSION = 1
 RULE, STOCK, COPY, EMPTY = "NormRule", "stock", "copy", "empty"
+RULE_PDL = "NormRule PDL"  # with dependent launch
 CANDIDATE = "candidate "  # starts the name of each of the rule's other plans
 TVM_RMS_NORM, TORCH, TORCH_COMPILE = "dl.RMSNorm", "torch", "torch.compile"
 FLASHINFER, QUACK = "FlashInfer", "quack"
 FLASHINFER_CUDA, FLASHINFER_PDL = "FlashInfer CUDA", "FlashInfer CUDA PDL"
 NOT_COUNTED = "a call into a library, which is not profiled"
-_ROLES = {RULE: "rule", STOCK: "stock", COPY: "floor", EMPTY: "floor"}
+_ROLES = {RULE: "rule", RULE_PDL: "option", STOCK: "stock", COPY: "floor", EMPTY: "floor"}
 # Fifty times the largest sweep. It keeps a file of weights from being read into memory.
 MAX_JSON_BYTES = 256 << 20
 # Marks a field that older files lack. It is not written while it is empty.
@@ -58,14 +59,14 @@ class Variant:
     name: str
     steps: list[Step] = field(default_factory=list)
     arguments: list[Argument] | None = None  # if not the kernel's own
-    code: dict[str, int] | None = None  # see nvrtc.CodeCounts
+    code: dict[str, int] | None = None  # nvrtc.CodeCounts, and round_trips where those are known
     timing: Timing | None = None
     error: str | None = None  # it failed
     absent: str | None = None  # why a peer does not cover this case
 
     @property
     def role(self) -> str:
-        """One of rule, stock, floor, candidate and peer. The stored format has it in the name."""
+        """One of rule, option, stock, floor, candidate and peer. It is stored in the name."""
         return _ROLES.get(self.name, "candidate" if self.name.startswith(CANDIDATE) else "peer")
 
 

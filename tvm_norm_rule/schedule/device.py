@@ -14,6 +14,9 @@ class Device:
     warp: int
     max_threads: int
     emulated_types: frozenset[str]
+    resident_threads: int = 1024  # that a multiprocessor holds at least
+    copies_to_shared: bool = False  # it has cp.async
+    has_dependent_launch: bool = False
 
     @staticmethod
     def of(target: Target) -> "Device":
@@ -23,4 +26,7 @@ class Device:
             warp=int(target.attrs["thread_warp_size"]),
             max_threads=min((int(limit) for limit in limits if limit is not None), default=1024),
             emulated_types=frozenset(name for name, first in _NATIVE_FROM.items() if arch < first),
+            resident_threads=1536 if arch >= 80 else 1024,
+            copies_to_shared=arch >= 80,
+            has_dependent_launch=arch >= 90,
         )

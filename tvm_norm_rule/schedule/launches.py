@@ -8,13 +8,13 @@ from ..compat import Buffer
 from ..ir.index import ONE, Atom, Index, axis, flag
 from ..ir.norm import Norm, Part
 from ..ir.values import Copier
+from .budget import fit_registers
 from .device import Device
 from .plan import (
     BLOCK_THREADS,
     VECTORS_PER_THREAD,
     Choice,
     Plan,
-    fit_registers,
     in_block,
     most_threads,
     spread,
@@ -47,6 +47,9 @@ class Arrangement:
     plan: Plan  # what users are told
     cases: tuple[Case, ...]
 
+    def with_dependent_launch(self) -> "Arrangement":
+        return replace(self, plan=replace(self.plan, dependent_launch=True))
+
 
 def arrange(norm: Norm, device: Device, choice: Choice) -> Arrangement:
     cases: list[Case] = []
@@ -69,9 +72,20 @@ def choices(norm: Norm, device: Device) -> list[Choice]:
     default = arrange(norm, device, Choice()).plan
     counts = thread_counts(device)
     threads = default.threads_per_row
-    near = [next((c for c in counts if c >= threads * f), counts[-1]) for f in (2, 0.5, 4)]
+    double, half, fourfold, quarter = (
+        next((c for c in counts if c >= threads * f), counts[-1]) for f in (2, 0.5, 4, 0.25)
+    )
     blocks = [Choice(block=block) for block in (BLOCK_THREADS // 2, BLOCK_THREADS * 2)]
-    return [Choice(), *map(Choice, near), Choice(preloads=not default.preloads), *blocks]
+    # Fewer threads, or those would limit the rows on a multiprocessor before shared memory does.
+    in_shared = [Choice(count, stages_row=True) for count in (half, quarter)]
+    return [
+        Choice(),
+        *map(Choice, (double, half, fourfold)),
+        Choice(preloads=not default.preloads),
+        *blocks,
+        *(choice for choice in in_shared if arrange(norm, device, choice).plan.stages_row),
+        Choice(streams=True),
+    ]
 
 
 def _launch(
@@ -79,7 +93,8 @@ def _launch(
 ) -> Launch:
     parts = [tiling.part for tiling in tilings]
     # A choice is for rows like the first. Rows that are only copied take the blocks as they are.
-    own = (choice if p.width == parts[0].width else Choice(block=choice.block) for p in parts)
+    as_they_are = replace(choice, threads_per_row=None)
+    own = (choice if part.width == parts[0].width else as_they_are for part in parts)
     plans = [spread(kind, tiling, device, chosen) for tiling, chosen in zip(tilings, own)]
     block = max(
         plan.threads for plan, part in zip(plans, parts) if part.reductions or part is parts[0]
@@ -87,7 +102,7 @@ def _launch(
     launch = []
     for tiling, plan in zip(tilings, plans):
         plan = in_block(plan, block, device)
-        plan = fit_registers(tiling.part, plan, plan.width or capacity, choice.preloads)
+        plan = fit_registers(tiling.part, plan, plan.width or capacity, device, choice)
         launch.append((tiling.part, plan))
     return tuple(launch)
 
@@ -107,7 +122,7 @@ def _special_cases(
     symbolic = [t.part.width for t in tilings if t.part.width.constant is None]
     for threads in (n for n in SYMBOLIC_THREADS if symbolic and n <= most_threads(device)):
         capacity = threads * VECTORS_PER_THREAD * plan.vector
-        launch = _launch(kind, tilings, device, Choice(threads), capacity)
+        launch = _launch(kind, tilings, device, Choice(threads, streams=choice.streams), capacity)
         if all(each.keeps_row for part, each in launch if part.width in symbolic):
             cases.append(Case(tuple(flag(-width + capacity) for width in symbolic), (launch,)))
             plan = replace(plan, kept_up_to=capacity)

@@ -6,12 +6,11 @@ None has been timed on a GPU: `python -m tvm_norm_rule.profile --norms --candida
 
 import json
 import math
+import re
 from dataclasses import asdict, dataclass, replace
 
 from tvm.s_tir.dlight.base import get_bytes
 
-from ..ir.norm import Part, Value
-from ..ir.phases import Phase, split_into_phases
 from .device import Device
 from .tiling import MAX_VECTOR, Tiling, pitch_of
 
@@ -24,24 +23,17 @@ VECTORS_PER_THREAD_IN_WARP = 3
 VECTORS_ACROSS, ELEMENTS_ACROSS = 16, 64
 # Up to this width a row stays in one warp, whatever its vector, and so needs no barrier.
 WARP_ROW_WIDTH = 256
-REGISTERS_PER_SM = 65536
-REGISTERS_PER_THREAD = 255
-# What the row leaves for addresses, statistics and the temporaries of an activation.
-# With 64 spare, ptxas spilled on some architectures.
-SPARE_REGISTERS = 80
 # Leaves each thread 128 registers. 1024 threads would get 64, too few beside the spare ones.
 MAX_THREADS = 512
 # Rows of a warp or less share a block, as a multiprocessor holds only so many blocks.
 BLOCK_THREADS = 128
 # Memory moves in sectors of this size, so a warp should use all of each.
 SECTOR_BYTES = 32
-# Loading weights before the reduction hides their latency, which dominates a short row.
-# On a longer one the registers are better spent on more rows in flight.
-PRELOAD_WIDTH = 4096
-# A row in registers is unrolled, also where it needs few of them, and compile time grows with that.
-MAX_UNROLLED_VECTORS, MAX_UNROLLED_ELEMENTS = 64, 128
 # For a width known only at run time: the middle of what the common widths would get.
 SYMBOLIC_WIDTH_THREADS = 128
+_LABEL = re.compile(
+    r"(?P<threads>\d{1,4})x(?P<rows>\d{1,4}) (?P<row>early|late|staged)(?P<streams> streaming)?"
+)
 
 
 @dataclass(frozen=True)
@@ -67,10 +59,36 @@ class Plan:
     blocks_per_row: int = 1  # with more than one, a first launch finds each block's sums
     kept_up_to: int = 0  # a symbolic width up to this is kept in registers, by another plan
     others: tuple["Plan", ...] = ()  # for further rows of the same launch, such as k and v after q
+    resident_blocks: int = 1  # the compiler has to leave registers for so many on a multiprocessor
+    stages_row: bool = False  # a row that is read again waits in shared memory
+    streams: bool = False  # the cache is told that the rows will not be needed again
+    dependent_launch: bool = False  # it may start before the kernel in front of it has ended
 
     @property
     def threads(self) -> int:
         return self.threads_per_row * self.rows_per_block // self.rows_per_thread
+
+    @property
+    def label(self) -> str:
+        """What can be tuned, as the benchmark names its candidates: "256x1 early"."""
+        row = "staged" if self.stages_row else "early" if self.preloads else "late"
+        return f"{self.threads_per_row}x{self.rows_per_block} {row}{' streaming' * self.streams}"
+
+    def tuned(self, label: str) -> "Plan":
+        """A request to `NormRule` for the candidate of that label, for norms like this one."""
+        if not (found := _LABEL.fullmatch(label.strip())):
+            raise ValueError(
+                f"{label!r} names no plan; it must read like '256x1 early', '256x1 late', "
+                "'128x1 staged' or '128x1 early streaming'"
+            )
+        return replace(
+            self,
+            threads_per_row=int(found["threads"]),
+            rows_per_block=int(found["rows"]),
+            preloads=found["row"] == "early",
+            stages_row=found["row"] == "staged",
+            streams=bool(found["streams"]),
+        )
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -83,6 +101,7 @@ class Plan:
     def __str__(self) -> str:
         width = "a symbolic width" if self.width is None else f"width {self.width}"
         kept = "kept in registers" if self.keeps_row else "read again for each sum"
+        kept = "kept in shared memory" if self.stages_row else kept
         facts = [
             f"blocks of {self.threads // self.threads_per_row} x {self.threads_per_row} threads",
             f"{self.vectors_per_thread} x {self.vector} elements a thread",
@@ -91,6 +110,8 @@ class Plan:
             f"row kept in registers up to width {self.kept_up_to}" if self.kept_up_to else "",
             f"{'else' if self.kept_up_to else 'row'} {kept}",
             f"weights loaded {'early' if self.preloads else 'late'}",
+            "streaming cache hints" * self.streams,
+            "dependent launch" * self.dependent_launch,
             f"{len(self.others) + 1} kinds of row in one launch" * bool(self.others),
         ]
         return f"{self.kind} of {width}: {', '.join(filter(None, facts))}"
@@ -103,6 +124,8 @@ class Choice:
     threads_per_row: int | None = None
     block: int = BLOCK_THREADS
     preloads: bool | None = None
+    stages_row: bool = False
+    streams: bool = False
 
 
 def most_threads(device: Device) -> int:
@@ -132,6 +155,7 @@ def spread(kind: str, tiling: Tiling, device: Device, choice: Choice) -> Plan:
         rows_per_block=side * tiling.rows,
         across_rows=tiling.across is not None,
         rows_per_thread=tiling.rows,
+        streams=choice.streams,
     )
 
 
@@ -153,6 +177,11 @@ def _threads_along(width: int | None, vector: int, device: Device) -> int:
     if width <= WARP_ROW_WIDTH:
         return device.warp
     each = max(VECTORS_PER_THREAD, vector // MAX_VECTOR)
+    # With a vector less, the threads may share the row evenly: no guard, and no idle registers.
+    threads, rest = divmod(vectors, each - 1)
+    is_even = not rest and threads in thread_counts(device) and vector <= MAX_VECTOR
+    if is_even and vectors % (device.warp * each):
+        return threads
     return device.warp * math.ceil(vectors / (device.warp * each))
 
 
@@ -182,63 +211,3 @@ def _threads_across(tiling: Tiling, device: Device, choice: Choice) -> tuple[int
 
 def _power_of_two(most: int) -> int:
     return 1 << (most.bit_length() - 1)
-
-
-def early_loads(phases: list[Phase], preloads: bool) -> list[Value]:
-    """What a thread that keeps its row loads before it computes anything."""
-    steps = [step for phase in (phases if preloads else phases[:1]) for step in phase]
-    return [load for step in steps for load in step.loads]
-
-
-def fit_registers(part: Part, plan: Plan, capacity: int | None, preloads: bool | None) -> Plan:
-    """Keeps as much in registers as fits, of a row that is at most `capacity` wide."""
-    streamed = replace(plan, vectors_per_thread=_streamed_vectors(plan))
-    if capacity is None:
-        return streamed
-    vectors = math.ceil(capacity / (plan.vector * plan.threads_per_row))
-    elements = vectors * plan.vector * plan.rows_per_thread
-    if vectors > MAX_UNROLLED_VECTORS or elements > MAX_UNROLLED_ELEMENTS:
-        return streamed
-    budget = min(REGISTERS_PER_SM // plan.threads, REGISTERS_PER_THREAD) - SPARE_REGISTERS
-    late = replace(plan, vectors_per_thread=vectors, keeps_row=True)
-    early = replace(late, preloads=True)
-    wants_early = capacity <= PRELOAD_WIDTH if preloads is None else preloads
-    if wants_early and _row_registers(part, early) <= budget:
-        return early
-    if _row_registers(part, late) > budget:
-        return streamed
-    return replace(late, saves_registers=not any(map(_has_temporaries, part.values)))
-
-
-def _streamed_vectors(plan: Plan) -> int:
-    return max(1, min(VECTORS_PER_THREAD, 32 // (plan.vector * plan.rows_per_thread)))
-
-
-def _has_temporaries(value: Value) -> bool:
-    is_division = value.op == "Div" and value.args[1].per_column
-    return value.per_column and (value.op == "call" or is_division)
-
-
-def _row_registers(part: Part, plan: Plan) -> int:
-    """The most registers that a thread's share of the row holds at one time."""
-    phases = split_into_phases(part, keep_row=True)
-    steps = [step for phase in phases for step in phase]
-    held, most = set(early_loads(phases, plan.preloads)), 0
-    for done, step in enumerate(steps):
-        # Without preloads nothing waits in the first step: the compiler uses each as it comes.
-        if done or plan.preloads:
-            needed = {operand for later in steps[done:] for operand in later.operands}
-            most = max(most, sum(_bytes_a_vector(value, part, plan) for value in held & needed))
-        held.update(step.loads, step.kept)
-    return math.ceil(most * plan.vectors_per_thread / 4)
-
-
-def _bytes_a_vector(value: Value, part: Part, plan: Plan) -> int:
-    """A register is 4 bytes, and only loaded vectors share one."""
-    rows = plan.rows_per_thread if part.rows and part.rows[-1] in value.axes else 1
-    size = get_bytes(value.dtype)
-    if value.op != "load":
-        return max(size, 4) * plan.vector * rows
-    point = part.tiled(plan.rows_per_thread, plan.vector)
-    varies = {atom.source for atom in value.detail.offset.substituted(point).axes}
-    return max(size * (plan.vector if "element" in varies else 1) * rows, 4)

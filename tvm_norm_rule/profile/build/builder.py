@@ -15,8 +15,9 @@ from tvm.ir.transform import Pass
 from tvm.s_tir import dlight as dl
 from tvm.target import Target
 
-from ... import nvrtc
+from ... import nvrtc, sass
 from ...pipeline import stock_passes
+from ...rule import NormRule
 from ..interrupt import stop_if_interrupted
 from ..records import (
     COPY,
@@ -63,7 +64,7 @@ class Builder:
         # NVRTC takes a second a kernel and releases the GIL, so it runs beside TVM.
         self._pool = ThreadPoolExecutor(2)
         self._compiled: dict[str, Future[nvrtc.Compiled]] = {}
-        self._counted: list[Variant] = []
+        self._counted: list[tuple[Variant, str]] = []  # with the library that is counted
 
     @staticmethod
     def for_kind(kind: str, arch: str | None = None) -> "Builder":
@@ -99,14 +100,15 @@ class Builder:
         rule: dl.ScheduleRule | None = None,
         insist: bool = False,
         schedule: Sequence[Pass] = (),
+        norm_at: int = -1,
     ) -> Variant:
-        """`schedule` or the default list takes `steps`. On the last, `rule` is first, or alone."""
+        """`schedule` or the default list takes `steps`. On the norm, `rule` is first, or alone."""
         try:
             built = []
-            for at, (func, positions) in enumerate(steps, 1):
-                is_last = at == len(steps)
+            for at, (func, positions) in enumerate(steps):
+                is_norm = at == norm_at % len(steps)
                 library = self._library(
-                    func, self.target, rule if is_last else None, insist and is_last, schedule
+                    func, self.target, rule if is_norm else None, insist and is_norm, schedule
                 )
                 built.append(Step(library, list(positions)))
                 if self._counts_code:
@@ -115,7 +117,7 @@ class Builder:
             return Variant(name, error=first_line(error))
         variant = Variant(name, built)
         if self._counts_code:
-            self._counted.append(variant)
+            self._counted.append((variant, built[norm_at].library))
         return variant
 
     def floors(self, size: int) -> list[Variant]:
@@ -149,7 +151,7 @@ class Builder:
             tvm_ffi.StructuralKey(func),
             str(target),
             type(rule),
-            getattr(rule, "plan", None),
+            (rule.plans, rule.dependent_launch) if isinstance(rule, NormRule) else None,
             insist,
         )
         if key not in self._names:
@@ -190,10 +192,12 @@ class Builder:
 
     def profile(self, title: str, kernels: list[Kernel]) -> Profile:
         """The kernels as a profile with nothing timed yet, once NVRTC has finished with them."""
-        for variant in self._counted:
+        for variant, library in self._counted:
             try:
-                counts = [self._compile(step.library).result().counts for step in variant.steps]
-                variant.code = asdict(replace(counts[-1], launches=sum(c.launches for c in counts)))
+                each = (self._compile(step.library).result().counts for step in variant.steps)
+                launches = sum(counts.launches for counts in each)
+                counts = self._compile(library).result().counts
+                variant.code = asdict(replace(counts, launches=launches))
             except nvrtc.CompileError as error:
                 variant.error = str(error)
         profile = Profile(title, self.target.kind.name, self.arch, kernels)
@@ -202,11 +206,25 @@ class Builder:
             profile.notes.append(f"Compiled code was not counted: {self._no_nvrtc}.")
         elif self.on_gpu:
             profile.environment["compiled with"] += f" and NVRTC {nvrtc.version()} for {self.arch}"
+            if sass.disassembler():
+                self._count_trips([kernel for kernel in kernels if kernel.reference])
+            else:
+                profile.notes.append(f"Round trips were not counted: {sass.MISSING}.")
         else:
             profile.notes.append(
                 "NormRule is for CUDA only. On the CPU it and stock are the same unscheduled code."
             )
         return profile
+
+    def _count_trips(self, norms: list[Kernel]) -> None:
+        shown = {id(v) for kernel in norms for v in kernel.variants if v.code and not v.arguments}
+        counted = [(variant, library) for variant, library in self._counted if id(variant) in shown]
+        names = list(dict.fromkeys(library for _, library in counted))
+        found = self._pool.map(lambda name: self._compiled[name].result().round_trips, names)
+        trips = dict(zip(names, found))
+        for variant, library in counted:
+            if variant.code and (count := trips[library]) is not None:
+                variant.code["round_trips"] = count
 
     def code(self) -> Code:
         done = {name: job for name, job in self._compiled.items() if not job.exception()}

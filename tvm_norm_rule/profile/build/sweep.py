@@ -12,11 +12,23 @@ from tvm.s_tir import dlight as dl
 from ... import compat
 from ...fuse import fuse_norms
 from ...fuse.stock import op_name
-from ...rule import NormRule, candidate_plans
-from ..grid import EPS, PIXELS, ROW_OPS
+from ...ir.norm import CONSTANTS_ATTRIBUTE
+from ...rule import NormRule, candidate_plans, dependent_launch_lack
+from ..grid import CHAIN, CHAIN_ENDS, EPS, PIXELS, ROW_OPS
 from ..models import operators
 from ..models.blocks import block_graph
-from ..records import CANDIDATE, RULE, STOCK, TVM_RMS_NORM, Argument, Case, Kernel, Profile
+from ..records import (
+    CANDIDATE,
+    RULE,
+    RULE_PDL,
+    STOCK,
+    TVM_RMS_NORM,
+    Argument,
+    Case,
+    Kernel,
+    Profile,
+    Variant,
+)
 from ..run.tensors import size_in_bytes
 from .builder import Builder
 
@@ -29,7 +41,10 @@ def sweep_profile(
 ) -> Profile:
     kernels = []
     for index, case in enumerate(cases, 1):
-        kernels.append(_kernel(builder, case, with_tvm_rule, candidates))
+        if case.op == CHAIN:
+            kernels.append(_chain(builder, case))
+        else:
+            kernels.append(_kernel(builder, case, with_tvm_rule, candidates))
         logger.info("compiled %d/%d: %s", index, len(cases), kernels[-1].name)
     profile = builder.profile("Norm kernels alone", kernels)
     for kernel in kernels:
@@ -41,17 +56,66 @@ def sweep_profile(
 def _kernel(builder: Builder, case: Case, with_tvm_rule: bool, candidates: bool) -> Kernel:
     arguments, whole, parts = (_row_op if case.op in ROW_OPS else _block_op)(case)
     variants = [builder.variant(RULE, [whole], NormRule()), builder.variant(STOCK, parts)]
+    variants += _with_dependent_launch(builder, [whole], 0)
     if with_tvm_rule and builder.on_gpu and case.op in ROW_OPS:
         variants.append(builder.variant(TVM_RMS_NORM, parts, dl.gpu.RMSNorm(), insist=True))
     if candidates:
         for plan in candidate_plans(whole[0], builder.target)[1:]:
-            weights = "early" if plan.preloads else "late"
-            name = f"{CANDIDATE}{plan.threads_per_row}x{plan.rows_per_block} {weights}"
-            variants.append(builder.variant(name, [whole], NormRule(plan)))
-    size = size_in_bytes([argument for argument in arguments if argument.role != "scratch"])
+            variants.append(builder.variant(CANDIDATE + plan.label, [whole], NormRule(plan)))
+    variants += builder.floors(_bytes_of(arguments))
+    return _record(case, arguments, variants, builder.reference(whole[0]))
+
+
+def _chain(builder: Builder, case: Case) -> Kernel:
+    """The products are stock's in every variant, so they never let a norm start early."""
+    vector, row = ([1, 1, size] for size in (CHAIN_ENDS, case.width))
+    inputs = (vector, [case.width, CHAIN_ENDS], [case.width], [CHAIN_ENDS, case.width])
+    arguments = [Argument(shape, case.dtype, "input") for shape in inputs]
+    arguments += [Argument(vector, case.dtype, "output")]
+    arguments += [Argument(row, case.dtype, "scratch")] * 2
+    given = [te.placeholder(argument.shape, case.dtype) for argument in arguments]
+    x, up, weight, down, _, normed, _ = given
+    norm, _ = _functions("rms_norm", case.dtype, case.width)
+    steps: list[Call] = [
+        (_function(x, up, operators.wide_linear(x, up)), (0, 1, 5)),
+        (norm, (5, 2, 6)),
+        (_function(normed, down, operators.wide_linear(normed, down)), (6, 3, 4)),
+    ]
+    variants = [
+        builder.variant(RULE, steps, NormRule(), norm_at=1),
+        builder.variant(STOCK, steps, norm_at=1),
+        *_with_dependent_launch(builder, steps, 1),
+    ]
+    y = operators.wide_linear(
+        topi.nn.rms_norm(operators.wide_linear(x, up), weight, [2], EPS), down
+    )
+    return _record(case, arguments, variants, builder.reference(_function(x, up, weight, down, y)))
+
+
+def _with_dependent_launch(builder: Builder, steps: list[Call], norm_at: int) -> list[Variant]:
+    if not builder.on_gpu:
+        return []
+    if lack := dependent_launch_lack(builder.target):
+        return [Variant(RULE_PDL, absent=lack)]
+    steps, (norm, positions) = list(steps), steps[norm_at]
+    weights = [
+        at
+        for at, tensor in enumerate(compat.buffer_params(norm))
+        if tensor is not None and len(tensor.shape) == 1
+    ]
+    steps[norm_at] = norm.with_attr(CONSTANTS_ATTRIBUTE, weights), positions
+    return [builder.variant(RULE_PDL, steps, NormRule(dependent_launch=True), norm_at=norm_at)]
+
+
+def _bytes_of(arguments: list[Argument]) -> int:
+    return size_in_bytes([argument for argument in arguments if argument.role != "scratch"])
+
+
+def _record(
+    case: Case, arguments: list[Argument], variants: list[Variant], reference: str
+) -> Kernel:
     name = f"{case.op} {case.dtype} {case.rows}x{case.width}"
-    variants += builder.floors(size)
-    return Kernel("Norms", name, 1, size, arguments, variants, builder.reference(whole[0]), case)
+    return Kernel("Norms", name, 1, _bytes_of(arguments), arguments, variants, reference, case)
 
 
 def _row_op(case: Case) -> tuple[list[Argument], Call, list[Call]]:
@@ -118,15 +182,16 @@ def _functions(op: str, dtype: str, width: int) -> tuple[tirx.PrimFunc, list]:
     x, residual = (te.placeholder(shape, dtype, name) for name in ("x", "residual"))
     weight, bias = (te.placeholder((width,), dtype, name) for name in ("weight", "bias"))
 
-    def function(*tensors: te.Tensor) -> tirx.PrimFunc:
-        return te.create_prim_func(list(tensors), index_dtype_override="int64")
-
     if op == "layer_norm":
-        norm = function(x, weight, bias, operators.layer_norm(x, weight, bias, EPS))
+        norm = _function(x, weight, bias, operators.layer_norm(x, weight, bias, EPS))
         return norm, [(norm, range(4))]
-    norm = function(x, weight, topi.nn.rms_norm(x, weight, [2], EPS))
+    norm = _function(x, weight, topi.nn.rms_norm(x, weight, [2], EPS))
     if op == "rms_norm":
         return norm, [(norm, range(3))]
     total = topi.add(x, residual)
-    whole = function(x, residual, weight, topi.nn.rms_norm(total, weight, [2], EPS), total)
-    return whole, [(function(x, residual, total), (0, 1, 4)), (norm, (4, 2, 3))]
+    whole = _function(x, residual, weight, topi.nn.rms_norm(total, weight, [2], EPS), total)
+    return whole, [(_function(x, residual, total), (0, 1, 4)), (norm, (4, 2, 3))]
+
+
+def _function(*tensors: te.Tensor) -> tirx.PrimFunc:
+    return te.create_prim_func(list(tensors), index_dtype_override="int64")

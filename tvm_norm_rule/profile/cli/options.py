@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ..cards import CARDS, RATES
-from ..grid import DTYPES, OPS, QUICK, Grid
+from ..grid import CHAIN, DTYPES, OPS, QUICK, Grid
 from ..models.config import PRESETS, QUANTIZATIONS
 from ..records import ProfileError
 from ..report.render import FORMATS
@@ -103,7 +103,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("norm kernels alone").add_argument
     add("--norms", action="store_true", help="sweep over operators, types, widths and rows")
-    add("--quick", action="store_true", help="12 cases in place of 432")
+    add("--quick", action="store_true", help="12 cases in place of 444")
     add("--ops", nargs="+", choices=OPS)
     add("--dtypes", nargs="+", choices=DTYPES)
     add("--widths", nargs="+", type=_up_to(2**20), metavar="N", help="to 1048576")
@@ -204,4 +204,7 @@ def grid_of(options: argparse.Namespace, whole: Grid) -> Grid:
         for name in _GRID_OPTIONS
         if (values := getattr(options, name))
     }
-    return replace(QUICK if options.quick else whole, **chosen)
+    grid = replace(QUICK if options.quick else whole, **chosen)
+    if grid.ops == (CHAIN,) and 1 not in grid.rows:
+        raise ProfileError(f"{CHAIN} has one row, so --rows must include 1")
+    return grid

@@ -34,6 +34,16 @@ def linear(x: te.Tensor, *weights: te.Tensor) -> te.Tensor:
     return te.compute(shape, lambda b, t, i: te.sum(x[b, t, k] * matrix[i, k], axis=k), "matmul")
 
 
+def wide_linear(x: te.Tensor, matrix: te.Tensor) -> te.Tensor:
+    """`linear`, summed in float32, so that the order of the sum hardly shows."""
+    k = te.reduce_axis((0, x.shape[-1]), "k")
+
+    def element(b: Expr, t: Expr, i: Expr) -> Expr:
+        return te.sum(x[b, t, k].astype("float32") * matrix[i, k].astype("float32"), axis=k)
+
+    return topi.cast(te.compute((*x.shape[:-1], matrix.shape[0]), element, "matmul"), x.dtype)
+
+
 def _mean(x: te.Tensor) -> te.Tensor:
     return topi.sum(x, -1, keepdims=True) / tirx.const(int(x.shape[-1]), "float32")
 

@@ -2,15 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import asdict, replace
 from statistics import geometric_mean
 
 from .. import records
-from ..grid import ROW_OPS
-from ..records import CANDIDATE, COPY, RULE, STOCK, Case, Kernel, Profile
+from ..grid import CHAIN, ROW_OPS
+from ..records import CANDIDATE, COPY, RULE, RULE_PDL, STOCK, Case, Kernel, Profile
 from .rows import Row, ratio
 
+_FLASHINFER = (records.FLASHINFER, records.FLASHINFER_CUDA, records.FLASHINFER_PDL)
 # The target against peers is contested only if one of these has run.
-_HAND_WRITTEN = (records.FLASHINFER, records.FLASHINFER_CUDA, records.FLASHINFER_PDL, records.QUACK)
+_HAND_WRITTEN = (*_FLASHINFER, records.QUACK)
 _PEERS = (records.TVM_RMS_NORM, records.TORCH, records.TORCH_COMPILE, *_HAND_WRITTEN)
 
 
@@ -54,7 +56,7 @@ def target_rows(profile: Profile) -> list[Row]:
         least: float,
         where: Callable[[Case], bool] = bool,
     ) -> Row:
-        kernels = [kernel for kernel in profile.kernels if kernel.case and where(kernel.case)]
+        kernels = [k for k in profile.kernels if k.case and k.case.op != CHAIN and where(k.case)]
         values = _speed_ups(kernels, (lambda k: k.time_us(rival)) if rival else _fastest_peer)
         value = summary(values) if values else None
         is_contested = values and (rival or set(ran) & set(_HAND_WRITTEN))
@@ -76,7 +78,43 @@ def target_rows(profile: Profile) -> list[Row]:
         row("stock: geometric mean", STOCK, geometric_mean, 1.5),
         row("fastest other peer: worst", None, min, 1 / 1.03),
         row("fastest other peer: geometric mean", None, geometric_mean, 1.05),
+        *_dependent_launch_target(profile, ran),
     ]
+
+
+def _dependent_launch_target(profile: Profile, ran: list[str]) -> list[Row]:
+    """Against the fastest of FlashInfer's variants in each case."""
+    few = [k for k in profile.kernels if k.case and k.case.op != CHAIN and k.case.rows <= 32]
+    ours = [variant for k in few if (variant := k.variant(RULE_PDL)) and not variant.absent]
+    theirs = (min(filter(None, map(k.time_us, _FLASHINFER)), default=None) for k in few)
+    values = [r for k, time in zip(few, theirs) if (r := ratio(time, k.time_us(RULE_PDL)))]
+    value, least = geometric_mean(values) if values else None, 1.15
+    is_lost = any(variant.error for variant in ours) or (value and value < least)
+    row = {
+        "what": "FlashInfer, 1 to 32 rows, with dependent launch: geometric mean",
+        "against": ", ".join(name for name in ran if name in _FLASHINFER) or "nobody",
+        "cases": len(values),
+        "value": value,
+        "target": least,
+        "met": "no" if is_lost else "yes" if values else "not contested",
+    }
+    return [row] if ours else []
+
+
+def dependent_launch_rows(profile: Profile) -> list[Row]:
+    """The time that it saves a norm of one row: among its like, and between two products."""
+
+    def saved(op: str, case: Case) -> float | None:
+        kernels = (k for k in profile.kernels if k.case == replace(case, op=op))
+        times = next(((k.time_us(RULE), k.time_us(RULE_PDL)) for k in kernels), (None, None))
+        return times[0] - times[1] if times[0] and times[1] else None
+
+    cases = (k.case for k in profile.kernels if k.case and k.case.op == CHAIN)
+    rows = (
+        {**asdict(case), "alone": saved("rms_norm", case), "chained": saved(CHAIN, case)}
+        for case in cases
+    )
+    return [row for row in rows if row["chained"] is not None]
 
 
 def winner_rows(profile: Profile) -> list[Row]:

@@ -3,9 +3,10 @@
 from dataclasses import asdict, dataclass
 
 from ..cards import describe
-from ..records import COPY, EMPTY, RULE, STOCK, Profile
+from ..grid import CHAIN
+from ..records import COPY, EMPTY, RULE, RULE_PDL, STOCK, Profile
 from .rows import Row, card_of, cost_key, kernel_rows, norm_rows, ratio, step_rows
-from .scoreboard import peer_rows, target_rows, winner_rows
+from .scoreboard import dependent_launch_rows, peer_rows, target_rows, winner_rows
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ _CODE = [
     Column("Regs", "registers", "d"),
     Column("Access (B)", "access_bytes", "d"),
     Column("Barriers", "barriers", "d"),
+    Column("Trips", "round_trips", "d"),
     Column("Spills (B)", "spill_bytes", "d"),
 ]
 _CASE = [
@@ -163,7 +165,9 @@ def _sweep_tables(profile: Profile) -> list[Table]:
     names = dict.fromkeys(
         v.name for k in profile.kernels for v in k.variants if v.role != "candidate"
     )
-    order = sorted(names, key=lambda name: (name in (COPY, EMPTY), name not in (RULE, STOCK)))
+    order = sorted(
+        names, key=lambda name: (name in (COPY, EMPTY), name not in (RULE, RULE_PDL, STOCK))
+    )
     time_columns = [
         *_CASE,
         *(Column(name, name, ".2f") for name in order),
@@ -176,7 +180,7 @@ def _sweep_tables(profile: Profile) -> list[Table]:
         *_CODE,
     ]
     target_columns = [
-        Column("NormRule's speed over that of", "what"),
+        Column("NormRule's speed over that of", "what", width=36),
         Column("Who ran", "against", width=34),
         Column("Cases", "cases", "d"),
         Column("Measured", "value", ".3f"),
@@ -213,7 +217,16 @@ def _sweep_tables(profile: Profile) -> list[Table]:
             "NormRule's speed over each peer's", peer_columns, peer_rows(profile) if times else []
         ),
         Table(
-            "Best plan for each width (threads a row x rows a block, weights early or late)",
+            "Time that dependent launch saves an rms_norm (us)",
+            [
+                *_CASE[1:],
+                Column("Back to back", "alone", ".2f"),
+                Column(f"In {CHAIN}", "chained", ".2f"),
+            ],
+            dependent_launch_rows(profile),
+        ),
+        Table(
+            "Best plan for each width (threads a row x rows a block), for Plan.tuned",
             winner_columns,
             winner_rows(profile),
         ),

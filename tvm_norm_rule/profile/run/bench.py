@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 import tvm
 
+from ..grid import CHAIN
 from ..interrupt import stop_if_interrupted
-from ..records import Argument, Kernel, Variant, first_line
+from ..records import RULE_PDL, Argument, Kernel, Variant, first_line
 from . import tensors
 from .check import checker
 from .clocks import Reading, read_clocks
-from .machine import Machine
+from .machine import Machine, has_dependent_launch
 from .peers import available_peers
 from .runners import NotCovered, Peers, Runner, library_runner
 from .timing import Stopwatch
@@ -52,7 +53,7 @@ class Bench:
 
     def run(self, kernel: Kernel, failed: Mapping[str, str] | None = None) -> Reading | None:
         """Fills in each variant's timing or error, but for those that `failed` before."""
-        peers = self._peers if kernel.case else Peers()
+        peers = self._peers if kernel.case and kernel.case.op != CHAIN else Peers()
         floors = [variant for variant in kernel.variants if variant.arguments is not None]
         kernel.variants[len(kernel.variants) - len(floors) :] = [
             *map(Variant, peers.found),
@@ -79,9 +80,11 @@ class Bench:
         check = checker(kernel, reference, sets[0]) if reference else None
 
         def checked_runner(variant: Variant) -> Runner:
+            if variant.name == RULE_PDL and not has_dependent_launch(self._machine):
+                raise NotCovered("dependent launch needs sm_90 or later")
             is_checked = check and variant.arguments is None
             for value, argument in zip(sets[0], kernel.arguments):
-                if is_checked and argument.role == "output":
+                if is_checked and argument.role in ("output", "scratch"):
                     tensors.fill(value, argument)  # or the last variant's result would pass for it
             if variant.arguments is not None:
                 own = self._allocate(variant.arguments)

@@ -26,7 +26,7 @@ def checker(kernel: Kernel, reference: Callable, values: list) -> Callable[[list
 
     def read(tensor: Tensor) -> np.ndarray:
         # The sweep's rows repeat, so the CPU computes one period and not gigabytes.
-        repeats = kernel.case and len(tensor.shape) > 1
+        repeats = kernel.case and len(tensor.shape) > 2
         return row_range(tensor, tensor.shape[2:], 0, PERIOD)[None] if repeats else tensor.numpy()
 
     own = [v for v, argument in zip(values, kernel.arguments) if argument.role != "scratch"]

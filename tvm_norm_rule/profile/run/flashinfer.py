@@ -9,7 +9,7 @@ import tvm_ffi
 
 from ..grid import EPS
 from ..records import FLASHINFER_CUDA, FLASHINFER_PDL, Argument, Case, ProfileError, first_line
-from .machine import Machine, arch_of
+from .machine import Machine, has_dependent_launch
 from .runners import NotCovered, Peers, Runner, require_row_op, tvm_stream
 
 _FUNCTIONS = {"rms_norm": "rmsnorm", "layer_norm": "layernorm", "add_rms_norm": "fused_add_rmsnorm"}
@@ -27,7 +27,7 @@ def add_flashinfer_library(peers: Peers, path: Path, machine: Machine) -> None:
     peers.versions.append(f"FlashInfer's library {path.name} (SHA-256 {digest})")
     peers.notes.append(f"{FLASHINFER_CUDA} is FlashInfer's CUDA backend, dependent launch off.")
     peers.found[FLASHINFER_CUDA] = partial(_runner, functions, machine.device, False)
-    if int(arch_of(machine).removeprefix("sm_")) < 90:
+    if not has_dependent_launch(machine):
         peers.notes.append(f"{FLASHINFER_PDL} was left out: dependent launch needs sm_90.")
     else:
         peers.notes.append(f"{FLASHINFER_PDL} is the same with dependent launch on.")

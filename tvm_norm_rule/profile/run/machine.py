@@ -117,3 +117,7 @@ def _read(path: str | Path) -> str:
         return Path(path).read_text()
     except OSError:
         return ""
+
+
+def has_dependent_launch(machine: Machine) -> bool:
+    return int(arch_of(machine).removeprefix("sm_")) >= 90

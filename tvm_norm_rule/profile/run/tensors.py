@@ -45,8 +45,8 @@ def _periodic_pool(dtype: str, seed: int, width: int) -> np.ndarray:
 
 
 def fill(tensor: Tensor, argument: Argument, seed: int = 0, periodic: bool = False) -> None:
-    if periodic and argument.role == "input":
-        pool = _periodic_pool(argument.dtype, seed, math.prod(argument.shape[2:] or argument.shape))
+    if periodic and argument.role == "input" and len(argument.shape) > 2:
+        pool = _periodic_pool(argument.dtype, seed, math.prod(argument.shape[2:]))
     else:
         pool = _pool(argument.dtype, argument.role, seed if argument.role == "input" else 0)
     for start in range(0, argument.size, pool.size):

@@ -1,0 +1,58 @@
+"""The CUDA instructions that TIR has no form for in every supported TVM, as device functions."""
+
+from collections.abc import Iterable
+
+from tvm import tirx
+
+from .. import compat
+from ..compat import Buffer, Expr
+from .tir import Stmts
+
+STREAMED_TYPES = {8: "uint2", 16: "uint4"}  # by their bytes
+
+
+def wait_for_earlier_kernels(tensors: Iterable[Buffer]) -> Stmts:
+    """No access to `tensors` moves across it."""
+    body = 'asm volatile("griddepcontrol.wait;" ::: "memory");'
+    # Until its pointer escapes, an input counts as constant, and its loads move freely.
+    escape = 'asm volatile("" :: "l"(tensor) : "memory");'
+    exposed = [_call("expose", escape, tensor=tirx.address_of(tensor[0])) for tensor in tensors]
+    return [*exposed, _call("wait_for_earlier_kernels", body)]
+
+
+def let_next_kernel_start() -> tirx.Stmt:
+    """Only behind the wait, or the next kernel could overlap the one before this."""
+    body = 'asm volatile("griddepcontrol.launch_dependents;" ::: "memory");'
+    return _call("let_next_kernel_start", body)
+
+
+def start_copy(shared: Expr, source: Expr) -> tirx.Stmt:
+    """Of 16 bytes from global memory, past the registers."""
+    body = (
+        'asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: '
+        '"r"((unsigned)__cvta_generic_to_shared(to)), '
+        '"l"(__cvta_generic_to_global(source)) : "memory");'
+    )
+    return _call("start_copy", body, to=shared, source=source)
+
+
+def wait_for_copies() -> tirx.Stmt:
+    """For the thread's own."""
+    return _call("wait_for_copies", 'asm volatile("cp.async.wait_all;" ::: "memory");')
+
+
+def load_streaming(size: int, registers: Expr, source: Expr) -> tirx.Stmt:
+    """The cache drops the line first, as it will not be needed again."""
+    body = "*({0}*)to = __ldcs(({0}*)source);".format(STREAMED_TYPES[size])
+    return _call(f"load_streaming_{size}", body, to=registers, source=source)
+
+
+def store_streaming(size: int, to: Expr, registers: Expr) -> tirx.Stmt:
+    body = "__stcs(({0}*)to, *({0}*)source);".format(STREAMED_TYPES[size])
+    return _call(f"store_streaming_{size}", body, to=to, source=registers)
+
+
+def _call(name: str, body: str, **pointers: Expr) -> tirx.Stmt:
+    name, parameters = f"norm_rule_{name}", ", ".join(f"void* {each}" for each in pointers)
+    source = f"\n__forceinline__ __device__ void {name}({parameters}) {{\n  {body}\n}}\n"
+    return tirx.Evaluate(compat.cuda_func_call(name, *pointers.values(), source_code=source))

@@ -1,0 +1,73 @@
+"""Tells each kernel which of its tensors no other kernel writes, for a dependent launch."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import tvm
+from tvm import relax, tirx
+
+from . import compat
+from .fuse.stock import op_name
+from .ir.norm import CONSTANTS_ATTRIBUTE
+
+# An expression that is bound to nothing else, and then the fields taken out of it.
+Origin = tuple[Any, ...]
+
+
+@tvm.transform.module_pass(opt_level=0, name="MarkConstants")
+class MarkConstants:
+    """Marks a parameter if every call passes it a Relax constant or a weight.
+
+    The weights are a public function's parameters from `num_input` on, as elsewhere in Relax.
+    """
+
+    def transform_module(self, mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        always: dict[tvm.ir.GlobalVar, set[int]] = {}
+        for func in mod.functions.values():
+            for callee, positions in _uses(func) if isinstance(func, relax.Function) else ():
+                always[callee] = always.get(callee, positions) & positions
+        mod = mod.clone()
+        for name, positions in always.items():
+            func = mod[name]
+            # A public one may also be called from outside, on anything.
+            if positions and isinstance(func, tirx.PrimFunc) and "global_symbol" not in func.attrs:
+                given = map(int, func.attrs.get(CONSTANTS_ATTRIBUTE, ()))
+                mod[name] = func.with_attr(CONSTANTS_ATTRIBUTE, sorted({*positions, *given}))
+        return mod
+
+
+def _uses(func: relax.Function) -> Iterator[tuple[tvm.ir.GlobalVar, set[int]]]:
+    """Each function that `func` calls or passes on, with the positions of constant arguments."""
+    calls: list[relax.Call] = []
+    relax.analysis.post_order_visit(
+        func, lambda expr: calls.append(expr) if isinstance(expr, relax.Call) else None
+    )
+    bound = relax.analysis.get_var2val(func)
+
+    def origins(expr: relax.Expr) -> list[Origin]:
+        if isinstance(expr, relax.Var) and expr in bound:
+            return origins(bound[expr])
+        if isinstance(expr, relax.Tuple):
+            return [origin for field in expr.fields for origin in origins(field)]
+        if isinstance(expr, relax.TupleGetItem):
+            found = origins(expr.tuple_value)
+            return [(*found[0], expr.index)] if len(found) == 1 else found
+        return [(expr,)]
+
+    has_weights = "global_symbol" in func.attrs and "num_input" in func.attrs
+    weights = set(func.params[int(func.attrs["num_input"]) :]) if has_weights else set()
+    # Any other call may write to what it is given.
+    others = (call for call in calls if op_name(call) != "call_tir")
+    exposed = {o for call in others for arg in (call.op, *call.args) for o in origins(arg)}
+
+    def is_constant(arg: relax.Expr) -> bool:
+        return isinstance(compat.type_of(arg), compat.TensorType) and all(
+            (origin[0] in weights or compat.constant_data(origin[0]) is not None)
+            and not any(origin[: end + 1] in exposed for end in range(len(origin)))
+            for origin in origins(arg)
+        )
+
+    yield from ((name, set()) for name, *_ in exposed if isinstance(name, tvm.ir.GlobalVar))
+    for call in (call for call in calls if op_name(call) == "call_tir"):
+        args = call.args[1].fields if isinstance(call.args[1], relax.Tuple) else ()
+        yield call.args[0], {at for at, arg in enumerate(args) if is_constant(arg)}
