@@ -56,7 +56,8 @@ def test_one_trip_with_no_spill_and_enough_rows_in_flight(form, width):
     code, plan = Kernel(func, H100).compile(), explain(func, H100)
     rows = resident_blocks(plan.threads, code.counts.registers) * plan.rows_per_block
     assert (code.round_trips, code.counts.spill_bytes) == (1, 0)
-    assert rows * width * 2 * (1 + spec.residual) >= 40 << 10
+    is_ragged = plan.threads_per_row * plan.vectors_per_thread * plan.vector > width
+    assert rows * width * 2 * (1 + spec.residual) >= (32 if is_ragged else 40) << 10
 
 
 def norm_add_norm(g):

@@ -3,19 +3,21 @@
 from collections.abc import Mapping
 from functools import partial
 
+import tvm
 from tvm import tirx
 
-from ..compat import Buffer, Expr
+from ..compat import Buffer, Expr, dtype_of
 from ..ir.guards import ALWAYS, load_guards
 from ..ir.norm import Value, ancestry
 from ..ir.phases import Phase
 from ..schedule.budget import early_loads
+from ..schedule.device import Device
 from ..schedule.staging import staged_loads
 from . import intrinsics
 from .pieces import Piece
 from .registers import Registers
 from .tile import Tile
-from .tir import Stmts, assign, when
+from .tir import Stmts, assign, when, zero
 
 
 class Loading:
@@ -62,10 +64,10 @@ class Loading:
         unused = [load for load in loads if load not in needed and load.per_column]
         scalars = [for_row[v][0] for v in loads if v not in needed and not v.per_column]
 
+        mixed = tile.memory.allocate("mixed", "int32", 1)
+
         def on(elements: list[Expr]) -> Stmts:
-            # The total stays 0 whatever they are, as CUDA's minimum drops a NaN.
-            sizes = (tirx.abs(element.astype(total.dtype)) for element in elements)
-            return [assign(total, tirx.min(total[0], size)) for size in sizes]
+            return [assign(mixed, mixed[0] ^ _bits(element, tile.device)) for element in elements]
 
         def one_vector(slot: Expr) -> Stmts:
             stmts = on(self.registers.samples(unused, slot))
@@ -75,7 +77,11 @@ class Loading:
             is_last = slot == tile.plan.vectors_per_thread - 1
             return stmts + when(is_last, on(self.registers.samples(used, slot)))
 
-        return on(scalars) + tile.each_vector(one_vector)
+        if not (stmts := on(scalars) + tile.each_vector(one_vector)):
+            return []
+        # The total stays 0, but no compiler knows that.
+        still_zero = tirx.min(total[0], tirx.abs(mixed[0].astype(total.dtype)))
+        return [assign(mixed, zero("int32")), *stmts, assign(total, still_zero)]
 
     def _issue(self, loads: list[Value]) -> Stmts:
         return self._tile.each_vector(partial(self.registers.load, loads))
@@ -98,3 +104,11 @@ class Loading:
 
         copies = whole.each_tile(lambda tile: tile.each_vector(partial(one_vector, tile)))
         return [*copies, intrinsics.wait_for_copies()]
+
+
+def _bits(element: Expr, device: Device) -> Expr:
+    """Not converted if it can be helped: the converted weight would keep a register of its own."""
+    dtype = dtype_of(element)
+    if "float" in dtype and dtype not in device.emulated_types:
+        return tirx.reinterpret(f"uint{tvm.DataType(dtype).bits}", element).astype("int32")
+    return tirx.reinterpret("int32", element.astype("float32"))

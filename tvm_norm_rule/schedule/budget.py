@@ -17,7 +17,7 @@ REGISTERS_PER_THREAD = 255
 # What the row leaves for addresses, statistics and the temporaries of an activation.
 # With 64 spare, ptxas spilled on some architectures.
 SPARE_REGISTERS = 80
-# What ptxas mostly takes, and what it can be held to for plain arithmetic in up to 8 warps.
+# What ptxas mostly takes, and what it can be held to for plain arithmetic on an even share.
 USUAL_SPARE_REGISTERS, FEWEST_SPARE_REGISTERS = 24, 16
 FEWEST_REGISTERS = 48
 MOST_RESIDENT_BLOCKS = 16  # that every architecture holds
@@ -72,7 +72,9 @@ def _blocks_when_early(part: Part, early: Plan, capacity: int, device: Device) -
     """The resident blocks to demand of the compiler. None if early weights leave too few rows."""
     row_bytes = max(_bytes_of_a_block(part, early, capacity), 1)
     is_plain = _is_plain(part, early, device)
-    spare = FEWEST_SPARE_REGISTERS if is_plain and early.threads <= 256 else USUAL_SPARE_REGISTERS
+    is_even = capacity == early.threads_per_row * early.vectors_per_thread * early.vector
+    is_lean = is_plain and is_even and early.threads <= 256
+    spare = FEWEST_SPARE_REGISTERS if is_lean else USUAL_SPARE_REGISTERS
     registers = max(_row_registers(part, early) + spare, FEWEST_REGISTERS)
     fit = resident_blocks(early.threads, registers)
     # A lone block would leave memory idle while it sums.
