@@ -15,14 +15,28 @@ from support.cuda import ARCH, TARGET, scheduled
 from support.profiling import run, run_json
 from tvm import te, tirx, topi
 
-from tvm_norm_rule import nvrtc
+from tvm_norm_rule import nvrtc, sass
 from tvm_norm_rule.profile import read_profile
 from tvm_norm_rule.profile.cli.command import main
-from tvm_norm_rule.profile.grid import OPS, ROW_OPS
-from tvm_norm_rule.profile.records import CANDIDATE, Case, Kernel, Profile, Timing, Variant
+from tvm_norm_rule.profile.grid import CHAIN, OPS, ROW_OPS
+from tvm_norm_rule.profile.records import (
+    CANDIDATE,
+    RULE_PDL,
+    Case,
+    Kernel,
+    Profile,
+    Timing,
+    Variant,
+)
 from tvm_norm_rule.profile.report.render import FORMATS
-from tvm_norm_rule.profile.report.scoreboard import peer_rows, target_rows, winner_rows
+from tvm_norm_rule.profile.report.scoreboard import (
+    dependent_launch_rows,
+    peer_rows,
+    target_rows,
+    winner_rows,
+)
 from tvm_norm_rule.profile.run import bundle, tensors
+from tvm_norm_rule.profile.run.bench import Bench, Settings
 from tvm_norm_rule.profile.run.check import WrongResult, checker
 from tvm_norm_rule.profile.run.machine import find_machine
 from tvm_norm_rule.profile.run.runners import Runner
@@ -77,7 +91,7 @@ def test_all_variants_take_turns_with_one_count_and_cold_samples_follow_a_flush(
     flush = ["copy", str(3 * find_machine("cuda").cache_bytes // 2)]  # read and written
     count = events[-1][1]
     sample = [flush, ["graph", count]] if cache == "cold" else [["graph", count]]
-    assert int(count) > 1 and events[-60 * len(sample) :] == sample * 60  # 15 each of 4 variants
+    assert int(count) > 1 and events[-75 * len(sample) :] == sample * 75  # 15 each of 5 variants
     assert (flush in events) == (cache == "cold")
     assert "multiprocessors at 1 of 10 MHz, memory at 2 of 20" in profile["environment"]["clocks"]
     # The stand-in counts 2 for a launch and 1 for each instruction, so this is for one call.
@@ -278,7 +292,7 @@ def test_a_case_in_which_the_rule_failed_loses_the_target():
     assert [row["met"] for row in target_rows(profile)[2:4]] == ["no", "no"]
 
 
-@pytest.mark.parametrize("name", OPS[len(ROW_OPS) :])
+@pytest.mark.parametrize("name", [op for op in OPS if op not in (*ROW_OPS, CHAIN)])
 def test_a_norm_with_neighbours_is_checked_against_stocks_kernels(name, capsys, named_gpu):
     options = (
         "--ops",
@@ -298,3 +312,55 @@ def test_a_norm_with_neighbours_is_checked_against_stocks_kernels(name, capsys, 
     rest = {"group_norm_silu": 32, "channels_first": 256, "rms_norm_fp8": 128 + 128 * 4}[name]
     assert kernel["bytes"] == 128 * 64 * (3 if name == "rms_norm_fp8" else 4) + rest
     assert kernel["variants"][0]["code"]["launches"] == 1
+
+
+@pytest.mark.standin
+def test_the_chain_is_checked_whole_and_only_its_norm_starts_early(tmp_path, capsys, named_gpu):
+    options = ("--ops", CHAIN, "--widths", 32, "--rows", 1, 2, "--dtypes", "float16")
+    assert run(capsys, "--norms", *options, "--export", tmp_path / "b")[0] == 0
+    (kernel,) = bundle.read_bundle(tmp_path / "b").kernels
+    assert [(v.name, v.code["launches"], v.code["round_trips"]) for v in kernel.variants] == [
+        ("NormRule", 3, 1),
+        ("stock", 3, 2),
+        (RULE_PDL, 3, 1),
+    ]
+    load, driver = bundle.loader(tmp_path / "b", ARCH), standin.driver()
+    bench, before = (
+        Bench(load, find_machine("cuda"), Settings(timed=False)),
+        driver.standin_dependent_launches(),
+    )
+    bench.run(kernel)
+    assert not any(variant.error for variant in kernel.variants)
+    assert driver.standin_dependent_launches() - before == 1
+
+    # As if the norm had not waited: what an earlier variant left in between must not save it.
+    del kernel.variant(RULE_PDL).steps[0]
+    bench.run(kernel)
+    assert [bool(variant.error) for variant in kernel.variants] == [False, False, True]
+
+
+def test_the_chain_with_several_rows_is_refused(capsys):
+    status, _, err = run(capsys, "--norms", "--ops", CHAIN, "--rows", 6)
+    assert status == 2 and "--rows must include 1" in err
+
+
+def test_dependent_launch_has_a_target_of_its_own_and_is_no_peer():
+    times = {"NormRule": 3, RULE_PDL: 2, "FlashInfer CUDA": 9, "FlashInfer CUDA PDL": 2.4}
+    profile = scored(
+        (1, times), (33, times | {RULE_PDL: 9}), (1, {"NormRule": 8, RULE_PDL: 7.5, "stock": 1})
+    )
+    profile.kernels[2].case.op = CHAIN
+    *_, stock, _, peers, _, ours = target_rows(profile)
+    assert (stock["cases"], peers["value"]) == (0, pytest.approx(0.8))
+    assert (ours["value"], ours["cases"], ours["met"]) == (pytest.approx(1.2), 1, "yes")
+    assert [(r["alone"], r["chained"]) for r in dependent_launch_rows(profile)] == [(1, 0.5)]
+    assert target_rows(scored((1, times | {RULE_PDL: 2.2})))[-1]["met"] == "no"
+    assert target_rows(scored((1, {"NormRule": 3, RULE_PDL: 2})))[-1]["met"] == "not contested"
+
+
+def test_an_older_card_and_a_missing_disassembler_are_named(capsys, monkeypatch, no_gpu):
+    monkeypatch.setattr(sass, "disassembler", lambda: None)
+    options = ("--ops", "rms_norm", "--widths", 8, "--rows", 1, "--dtypes", "float16")
+    status, out, _ = run(capsys, "--norms", *options, "--arch", "sm_80", "--format", "markdown")
+    assert status == 0 and "pip install nvidia-cuda-nvdisasm" in out
+    assert "dependent launch needs sm_90 or later, not sm_80" in out

@@ -36,3 +36,14 @@ def test_import_smollm2(tmp_path):
 def test_run_smollm2(tmp_path):
     output = output_of("run_smollm2.py", tmp_path)
     assert "The capital of France is Paris." in output and "PyTorch's tokens" in output
+
+
+@pytest.mark.slow
+def test_count_peers(tmp_path):
+    output = output_of("count_peers.py", tmp_path)
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in output.splitlines()]
+    (ours,) = [row for row in rows if row[:2] == ["rms_norm 4096", "NormRule"]]
+    threads, _, registers, _, barriers, trips, flight = map(int, ours[2:])
+    assert (threads, barriers, trips) == (128, 1, 1)
+    assert flight == 8 * (512 // (-(-registers // 8) * 8))
+    assert ("| quack " in output) != ("not installed: quack-kernels" in output)

@@ -17,6 +17,7 @@ from .pieces import Piece, pieces_of
 from .tir import Memory, Stmts, assign, loop, unrolled, when
 
 TILE_ROW, ROW, VECTOR, ELEMENT = TILE_AXES
+_MOST_UNROLLED_TILES = 4
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,11 @@ class Tile:
             return tile.locate() + stmts
 
         tiles = (self.vectors_in_row + (in_tile - 1)) // in_tile
-        return loop("tile", tiles, tirx.ForKind.SERIAL, one_tile)
+        # In a loop, each tile's weights would be a trip to memory of their own.
+        unrolls = self.plan.stages_row and tiles <= _MOST_UNROLLED_TILES
+        return loop(
+            "tile", tiles, tirx.ForKind.UNROLLED if unrolls else tirx.ForKind.SERIAL, one_tile
+        )
 
     def pieces(self, access: Access, guard: Guard, is_load: bool) -> list[Piece]:
         tiled = Access(

@@ -75,7 +75,7 @@ def _chain(builder: Builder, case: Case) -> Kernel:
     arguments += [Argument(row, case.dtype, "scratch")] * 2
     given = [te.placeholder(argument.shape, case.dtype) for argument in arguments]
     x, up, weight, down, _, normed, _ = given
-    norm, _ = _functions("rms_norm", case.dtype, case.width)
+    norm, _ = row_functions("rms_norm", case.dtype, case.width)
     steps: list[Call] = [
         (_function(x, up, operators.wide_linear(x, up)), (0, 1, 5)),
         (norm, (5, 2, 6)),
@@ -128,7 +128,7 @@ def _row_op(case: Case) -> tuple[list[Argument], Call, list[Call]]:
         "layer_norm": [rows, weight, weight, result],
         "add_rms_norm": [rows, rows, weight, result, result],
     }[case.op]
-    whole, parts = _functions(case.op, case.dtype, case.width)
+    whole, parts = row_functions(case.op, case.dtype, case.width)
     return arguments, (whole, range(len(arguments))), parts
 
 
@@ -176,7 +176,7 @@ def _calls(mod: tvm.IRModule) -> tuple[list[tuple[tirx.PrimFunc, list]], list[re
 
 
 @cache
-def _functions(op: str, dtype: str, width: int) -> tuple[tirx.PrimFunc, list]:
+def row_functions(op: str, dtype: str, width: int) -> tuple[tirx.PrimFunc, list]:
     """The norm as one function, and as the functions that TVM's own fusion makes of it."""
     shape = (1, tirx.Var("rows", "int64"), width)
     x, residual = (te.placeholder(shape, dtype, name) for name in ("x", "residual"))

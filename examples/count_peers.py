@@ -1,0 +1,186 @@
+"""Counts the rule's machine code beside that of quack and FlashInfer, for an H100. Prints Markdown.
+
+It needs the `cuda` extra and no GPU. A peer that is not installed is named and left out. Neither
+has a public way to compile without launching, so this follows quack 0.6.5 and FlashInfer 0.7.8.
+"""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from contextlib import closing
+from dataclasses import dataclass
+from importlib import metadata
+from importlib.util import find_spec
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import tvm
+
+from tvm_norm_rule import __version__, explain, nvrtc, sass
+from tvm_norm_rule.profile.build import Builder
+from tvm_norm_rule.profile.build.sweep import row_functions
+from tvm_norm_rule.profile.report.render import markdown
+from tvm_norm_rule.profile.report.tables import Column, Table
+from tvm_norm_rule.rule import NormRule, candidate_plans
+from tvm_norm_rule.schedule.budget import resident_blocks
+
+CASES = [
+    *(("rms_norm", width) for width in (128, 4096, 4608, 8192, 16384)),
+    ("add_rms_norm", 4096),
+    ("layer_norm", 4096),
+]
+# Of one multiprocessor. The driver and a reduction add about 1 KB to a block's shared memory.
+MOST_BLOCKS, MOST_THREADS, SHARED_BYTES, SHARED_OVERHEAD = 32, 2048, 228 << 10, 1100
+NOTES = [
+    "Counted from machine code for sm_90, in bfloat16, with dependent launch off. Nothing was run.",
+    "Instructions a row: all in the kernel's listing but NOP, for each warp of a row. Those in a "
+    "branch that is not taken count too.",
+    "Trips: the most round trips to global memory that a thread makes one after another. This "
+    "and the instructions are empty for a kernel that loads in a loop.",
+    "In flight: the input rows of as many blocks as registers, threads and shared memory allow on "
+    "one multiprocessor of an H100. It needs about 30 KB to reach its bandwidth.",
+    "The peers' layer_norm has float32 weights, the only type that they take. FlashInfer serve is "
+    "the kernel that it picks for few rows of some widths.",
+]
+
+
+@dataclass
+class Built:
+    name: str
+    cubin: bytes
+    threads: int
+    rows: int  # in a block
+
+
+def ours(op, width):
+    func, _ = row_functions(op, "bfloat16", width)
+    with closing(Builder.for_kind("cuda", "sm_90")) as builder:
+        target = builder.target
+    staged = [plan for plan in candidate_plans(func, target) if plan.stages_row]
+    for plan in (explain(func, target), *staged[-1:]):
+        scheduled = NormRule(plan).apply(func, target).mod
+        with nvrtc.compiling_for("sm_90"):
+            source = tvm.tirx.build(scheduled, target).imports[0].inspect_source("cuda")
+        name = "NormRule" + ", staged candidate" * plan.stages_row
+        cubin = nvrtc.compile_cuda(source, "sm_90").cubin
+        yield Built(name, cubin, plan.threads, plan.rows_per_block)
+
+
+def quack(op, width):
+    from cutlass import BFloat16, Float32
+    from quack.rmsnorm import RMSNorm, _compile_rmsnorm_fwd
+
+    is_layer, residual = op == "layer_norm", BFloat16 if op == "add_rms_norm" else None
+    weight, bias = (Float32, Float32) if is_layer else (BFloat16, None)
+    types = (BFloat16, BFloat16, residual, weight, bias, residual)
+    compiled = _compile_rmsnorm_fwd(*types, width, False, False, is_layer, False)
+    config = RMSNorm(BFloat16, width, is_layer).config
+    assert config.cluster_n == 1, "a row over several blocks is not counted here"
+    rows = config.num_threads // config.threads_per_row
+    yield Built("quack", compiled.__cubin__, config.num_threads, rows)
+
+
+def flashinfer(op, width):
+    import torch
+    from cutlass import BFloat16
+    from flashinfer.norm.kernels import fused_add_rmsnorm, layernorm, rmsnorm, rmsnorm_serve_sm90
+
+    h100 = SimpleNamespace(shared_memory_per_block_optin=227 << 10)
+    with patch.multiple(torch.cuda, current_device=lambda: 0, get_device_properties=lambda _: h100):
+        if op == "layer_norm":
+            kernel = layernorm.LayerNormKernel(BFloat16, width)
+            compiled = layernorm._get_compiled_layernorm_kernel("bfloat16", "float32", width, False)
+        elif op == "rms_norm":
+            kernel = rmsnorm.RMSNormKernel(BFloat16, width, sm_version=90)
+            compiled = rmsnorm._get_compiled_rmsnorm_kernel("bfloat16", width, 0.0, False, 90)
+        else:
+            kernel = fused_add_rmsnorm.FusedAddRMSNormKernel(BFloat16, width, sm_version=90)
+            build = fused_add_rmsnorm._get_compiled_fused_add_rmsnorm_kernel
+            compiled = build("bfloat16", width, 0.0, False, 90)
+    assert getattr(kernel, "cluster_n", 1) == 1, "a row over several blocks is not counted here"
+    rows = kernel.num_threads // kernel.threads_per_row
+    yield Built("FlashInfer", compiled.__cubin__, kernel.num_threads, rows)
+    if (op, width) == ("rms_norm", 4608):
+        cubin = rmsnorm_serve_sm90._build(width, torch.bfloat16, False).__cubin__
+        yield Built("FlashInfer serve", cubin, rmsnorm_serve_sm90._plan(width)[2], 1)
+
+
+def registers_of(cubin):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        text = subprocess.check_output([sass.disassembler(), file.name], text=True)
+    return int(re.search(r"EIATTR_REGCOUNT.*?index@.*?\.word\s+(0x\w+)", text, re.DOTALL)[1], 16)
+
+
+def counted(op, width, built):
+    (code,), registers = sass.kernels_in(built.cubin), registers_of(built.cubin)
+    names = [instruction.name for instruction in code if instruction.name != "NOP"]
+    trips = sass.round_trips(code)
+    row_bytes = built.rows * width * (4 if op == "add_rms_norm" else 2)
+    blocks = min(
+        resident_blocks(built.threads, registers),
+        MOST_THREADS // built.threads,
+        SHARED_BYTES // (row_bytes * ("LDGSTS" in names) + SHARED_OVERHEAD),
+        MOST_BLOCKS,
+    )
+    return {
+        "case": f"{op} {width}",
+        "kernel": built.name,
+        "threads": built.threads,
+        "rows": built.rows,
+        "registers": registers,
+        "instructions": trips and round(len(names) * built.threads / 32 / built.rows),
+        "barriers": names.count("BAR"),
+        "trips": trips,
+        "flight": blocks * row_bytes >> 10,
+    }
+
+
+def main():
+    if problem := nvrtc.unavailable() or (not sass.disassembler() and sass.MISSING):
+        sys.exit(f"error: {problem}")
+    makers, missing = [ours], []
+    versions = [
+        f"tvm_norm_rule {__version__}",
+        f"TVM {tvm.__version__}",
+        f"NVRTC {nvrtc.version()}",
+    ]
+    for make, package in ((quack, "quack-kernels"), (flashinfer, "flashinfer-python")):
+        if find_spec(make.__name__):
+            makers.append(make)
+            versions.append(f"{package} {metadata.version(package)}")
+        else:
+            missing.append(f"Left out, as it is not installed: {package}.")
+    if len(makers) > 1:
+        versions.append(f"nvidia-cutlass-dsl {metadata.version('nvidia-cutlass-dsl')}")
+    with tempfile.TemporaryDirectory() as dumps:
+        os.environ.update(
+            CUTE_DSL_ARCH="sm_90a",
+            CUTE_DSL_KEEP="cubin",
+            CUTE_DSL_DUMP_DIR=dumps,
+            CUTE_DSL_NO_CACHE="1",
+            QUACK_ARCH="90",
+            QUACK_CACHE_ENABLED="0",
+        )
+        rows = [counted(*case, built) for case in CASES for make in makers for built in make(*case)]
+    columns = [
+        Column("Case", "case"),
+        Column("Kernel", "kernel"),
+        Column("Threads", "threads", "d"),
+        Column("Rows a block", "rows", "d"),
+        Column("Registers", "registers", "d"),
+        Column("Instructions a row", "instructions", "d"),
+        Column("Barriers", "barriers", "d"),
+        Column("Trips", "trips", "d"),
+        Column("In flight (KB)", "flight", "d"),
+    ]
+    notes = ["Command: python examples/count_peers.py", f"Versions: {', '.join(versions)}"]
+    table = Table("Counted from compiled code", columns, rows)
+    print(markdown("Beside hand-written kernels", notes + NOTES + missing, [table]), end="")
+
+
+if __name__ == "__main__":
+    main()
