@@ -7,7 +7,7 @@ profile() { python -m tvm_norm_rule.profile "${@:2}" --format markdown --output 
 
 profile llama-2-7b --model llama-2-7b --quantization q4f16_1 --prefill 6
 for arch in sm_75 sm_80 sm_89 sm_90 sm_100 sm_120; do
-  profile "norms-$arch" --norms --peers --rows 1 --arch "$arch"
+  profile "norms-$arch" --norms --peers --rows 6 --arch "$arch"
 done
 
 profile cpu-smollm2-135m --model smollm2-135m --target llvm
@@ -21,3 +21,7 @@ echo "$report" > profiles/compile-time.md
 # Its first five rows need mlc-llm.
 report=$(python examples/launches.py)
 echo "$report" > profiles/launches.md
+
+# Its peers need quack-kernels and flashinfer-python.
+report=$(python examples/count_peers.py)
+echo "$report" > profiles/peers.md

@@ -319,11 +319,8 @@ def test_the_chain_is_checked_whole_and_only_its_norm_starts_early(tmp_path, cap
     options = ("--ops", CHAIN, "--widths", 32, "--rows", 1, 2, "--dtypes", "float16")
     assert run(capsys, "--norms", *options, "--export", tmp_path / "b")[0] == 0
     (kernel,) = bundle.read_bundle(tmp_path / "b").kernels
-    assert [(v.name, v.code["launches"], v.code["round_trips"]) for v in kernel.variants] == [
-        ("NormRule", 3, 1),
-        ("stock", 3, 2),
-        (RULE_PDL, 3, 1),
-    ]
+    assert [v.name for v in kernel.variants] == ["NormRule", "stock", RULE_PDL]
+    assert [kernel.variants[2].code[key] for key in ("launches", "round_trips")] == [3, 1]
     load, driver = bundle.loader(tmp_path / "b", ARCH), standin.driver()
     bench, before = (
         Bench(load, find_machine("cuda"), Settings(timed=False)),

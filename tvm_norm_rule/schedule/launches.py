@@ -92,6 +92,8 @@ def _launch(
     kind: str, tilings: list[Tiling], device: Device, choice: Choice, capacity: int | None = None
 ) -> Launch:
     parts = [tiling.part for tiling in tilings]
+    if len(parts) > 1:  # their shared memory would add up
+        choice = replace(choice, stages_row=False)
     # A choice is for rows like the first. Rows that are only copied take the blocks as they are.
     as_they_are = replace(choice, threads_per_row=None)
     own = (choice if part.width == parts[0].width else as_they_are for part in parts)
