@@ -144,6 +144,22 @@ def test_the_same_logits_in_fewer_launches(
         print(f"{function}: {before} -> {after} launches")
 
 
+@pytest.mark.standin
+def test_dependent_launch_reads_only_the_norms_weights_early(runtime, tmp_path, capsys):
+    preset, changes, *_ = MODELS["qwen3"]
+    plain, early = (
+        build(tmp_path, preset, changes, f"O2;norm_rule=1;norm_dependent_launch={n}", 1)
+        for n in (0, 1)
+    )
+    assert capsys.readouterr().err.splitlines()[-1].endswith("dependent launch on")
+    for function, shape in CALLS.items():
+        runtime[0] = on_gpu(np.arange(shape[1], dtype="int32"))
+        (want, _), (got, _) = (each.run(function, 1024) for each in (plain, early))
+        assert want.std() > 0 and got.tobytes() == want.tobytes()
+    read = [standin.driver().standin_bytes_read_early(w.data_ptr()) > 0 for w in early.weights]
+    assert read == [len(weight.shape) == 1 for weight in early.weights]
+
+
 def chat_config(folder, preset, changes):
     """As mlc-llm's `gen_config` writes it, which needs a tokenizer and so cannot run here."""
     from mlc_llm.model.model_preset import MODEL_PRESETS
