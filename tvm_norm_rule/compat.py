@@ -37,7 +37,6 @@ Expr = Any
 Buffer = Any
 
 Analyzer = _first("sym.Analyzer", "arith.Analyzer")
-iter_map_simplify = _first("sym.iter_map_simplify", "arith.iter_map_simplify")
 Call = _first("tirx.Call", "ir.Call")
 Load = _first("ir.TensorLoad", "tirx.BufferLoad")
 SBlock = _first("s_tir.SBlock", "tirx.SBlock")

@@ -16,7 +16,7 @@ from .indices import IndexWriter, fits_int32
 from .pieces import Piece, pieces_of
 from .tir import Memory, Stmts, assign, loop, unrolled, when
 
-TILE_ROW, ROW, VECTOR, ELEMENT = TILE_AXES
+_, ROW, VECTOR, ELEMENT = TILE_AXES
 _MOST_UNROLLED_TILES = 4
 
 
