@@ -222,3 +222,10 @@ def test_random_graphs(seed):
     graph.mod["main"] = graph.mod["main"].with_attr("num_input", 1)
     model = graph.check(Model(graph.mod, pipeline))
     assert re.search(r"griddepcontrol\.wait", model.source)
+
+
+@needs_it
+def test_late_weights_are_one_further_trip_and_not_one_for_each_vector():
+    spec = Spec(("n", 16384))
+    assert Kernel(dependent(spec, target=H100), H100).compile().round_trips == 2
+    spec.check(Kernel(dependent(spec)))

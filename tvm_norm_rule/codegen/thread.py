@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from tvm import tirx
 
@@ -126,11 +127,15 @@ class Thread:
         for step in phase:
             groups = [value for value in step.reductions if value.reduces_group]
             totals = self._begin(groups, self._plan.vectors_per_thread, stmts)
-            stmts += self._step(tile, registers, step, loaded)
+            late = [load for load in step.loads if load not in loaded]
+            if tile.memory.constants is not None:  # ptxas moves no exposed load above a store
+                stmts += tile.each_vector(partial(registers.load, late))
+                late = []
+            stmts += self._step(tile, registers, step, late)
             stmts += reduce_groups(totals, self._plan, tile.device)
         return stmts
 
-    def _step(self, tile: Tile, registers: Registers, step: Step, loaded: list[Value]) -> Stmts:
+    def _step(self, tile: Tile, registers: Registers, step: Step, late: list[Value]) -> Stmts:
         size = self._plan.vectors_per_thread * self._size
         self._kept.update({value: self._allocate("kept", value.dtype, size) for value in step.kept})
         results = {
@@ -139,7 +144,7 @@ class Thread:
         }
 
         def one_vector(slot: Expr) -> Stmts:
-            stmts = registers.load([load for load in step.loads if load not in loaded], slot)
+            stmts = registers.load(late, slot)
             loads = dict.fromkeys(v for v in step.operands if v.op == "load" and v.per_column)
             readers = {load: registers.reader(load, slot, stmts) for load in loads}
 
