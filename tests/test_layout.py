@@ -12,7 +12,7 @@ import tvm_norm_rule
 
 ROOT = Path(tvm_norm_rule.__file__).parent
 KERNEL = "compat ir analysis schedule codegen"
-COMPILER = f"{KERNEL} rule frontend fuse verdicts passes lowering pipeline nvrtc sass"
+COMPILER = f"{KERNEL} rule writes frontend fuse verdicts passes lowering pipeline nvrtc sass"
 # What each part may import. The profiler's shared modules count as `profile`.
 MAY_IMPORT = {
     "compat": "",
@@ -25,10 +25,11 @@ MAY_IMPORT = {
     "schedule": "compat ir",
     "codegen": "compat ir schedule",
     "rule": KERNEL,
-    "frontend": "compat ir",
-    "fuse": "compat ir analysis frontend",
+    "writes": "compat codegen",
+    "frontend": "compat ir writes",
+    "fuse": "compat ir analysis writes frontend",
     "verdicts": f"{KERNEL} rule fuse",
-    "passes": "compat ir analysis fuse",
+    "passes": "compat ir analysis writes fuse",
     "lowering": f"{KERNEL} rule fuse verdicts passes",
     "pipeline": COMPILER,
     "cuda_runtime": "",

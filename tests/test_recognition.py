@@ -169,11 +169,11 @@ def test_shared_row_loop_and_under_aligned_input_are_computed_exactly(options, w
     [
         (SCALE, "", "before it is complete"),
         (OWN_LOOP.replace("s[i])", "s[3 - i])"), "", "before it is complete"),
-        (OWN_LOOP.replace("y[i, j] =", "x[i, j] ="), "", "updated in place"),
+        (OWN_LOOP.replace("y[i, j] =", "x[i, 63 - j] ="), "", "updated in place"),
         (OWN_LOOP.replace("y[i, j] =", "y[i, j // 2] ="), "", "written only once"),
         (OWN_LOOP.replace("y[i, j] =", "y[0, j] ="), "", "written only once"),
         (
-            OWN_LOOP.replace("y[i, j] =", 'y[T.Cast("int32", x[i, 0]), j] ='),
+            OWN_LOOP.replace("y[i, j] =", 'y[T.Cast("int32", x[0, 0]), j] ='),
             "",
             "written only once",
         ),

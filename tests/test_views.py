@@ -13,7 +13,7 @@ from tvm import relax
 from tvm.script import tirx as T
 
 from tvm_norm_rule import FuseNorms, compat, explain, explain_module, standin
-from tvm_norm_rule.fuse.stock import op_name
+from tvm_norm_rule.compat import op_name
 
 
 def rotated(y, cos, sin):

@@ -58,6 +58,9 @@ DEPENDENT_LAUNCH = "tirx.use_programtic_dependent_launch"  # one of its values, 
 PRIMITIVE = "Primitive"  # it is to become one kernel
 CODEGEN = "Codegen"  # a library implements it
 NUM_INPUT = "num_input"  # its further parameters are weights
+# The Relax operators that call a PrimFunc.
+IN_PLACE = "call_tir_inplace"
+TIR_CALLS = ("call_tir", IN_PLACE)
 # The attribute of a Relax operator that lowers it to TIR.
 LEGALIZER = "FLegalize"
 # Keys of an AttrStmt.
@@ -177,6 +180,30 @@ def is_buffer(var: tirx.Var) -> bool:
     return hasattr(tirx, "BufferType") and isinstance(var.ty, tirx.BufferType)
 
 
+def is_number(var: tirx.Var) -> bool:
+    """Return whether a variable is neither a tensor nor, as in TVM 0.25, the pointer to one."""
+    return not is_buffer(var) and dtype_of(var) != "handle"
+
+
+def prim_func(params: Sequence[Any], body: tirx.Stmt, attrs: Any = None) -> tirx.PrimFunc:
+    """Return a function of these buffers and numbers."""
+    return tirx.PrimFunc(list(params), body, attrs=attrs)
+
+
+def params_of(func: tirx.PrimFunc) -> list[Any]:
+    """Return its buffers and numbers, as `prim_func` takes them."""
+    pairs = zip(func.params, buffer_params(func))
+    return [param if buffer is None else buffer for param, buffer in pairs]
+
+
+def with_outputs(func: tirx.PrimFunc, outputs: Sequence[Buffer]) -> tirx.PrimFunc:
+    """Return the function with further outputs, where `call_tir` passes them."""
+    params = params_of(func)
+    tensors = [at for at, buffer in enumerate(buffer_params(func)) if buffer is not None]
+    end = tensors[-1] + 1 if _passes_sizes_apart() else len(params)
+    return prim_func([*params[:end], *outputs, *params[end:]], func.body, func.attrs)
+
+
 def flat_view(buffer: Buffer, size: Expr) -> tuple[Buffer, tirx.Stmt]:
     """Return a one-dimensional alias of `buffer`, and the statement that declares it."""
     view = tirx.decl_buffer(
@@ -224,13 +251,23 @@ def pointee(expr: Expr) -> Any:
     return expr.args[0] if is_data else expr
 
 
-def assertion(condition: Expr, message: str) -> tirx.Stmt:
-    """Return a statement that raises ValueError on the host unless the condition holds."""
+def is_within(index: Expr, size: Expr) -> Expr:
+    """Return `0 <= index < size`, in the one spelling by which equal checks are seen to be so."""
+    index, size = (each.astype("int64") for each in (index, size))
+    return tirx.And(tirx.LE(tirx.const(0, "int64"), index), tirx.LT(index, size))
+
+
+def message_of(stmt: tirx.AssertStmt) -> str:
+    return "".join(str(part.value) for part in stmt.message_parts)
+
+
+def assertion(condition: Expr, message: str, error: str = "ValueError") -> tirx.Stmt:
+    """Return a statement that raises that error on the host unless the condition holds."""
     text = _first("ir.StringImm", "tirx.StringImm")
     try:  # versions take the first two arguments in either order
-        return tirx.AssertStmt(text("ValueError"), condition, [text(message)])
+        return tirx.AssertStmt(text(error), condition, [text(message)])
     except TypeError:
-        return tirx.AssertStmt(condition, text("ValueError"), [text(message)])
+        return tirx.AssertStmt(condition, text(error), [text(message)])
 
 
 @cache
@@ -243,6 +280,12 @@ def keeps_launch_attribute() -> bool:
     mod = tvm.IRModule({"main": tirx.PrimFunc([], on_device).with_attr(attributes)})
     kernel = tirx.transform.SplitHostDevice()(mod)["main_kernel"]
     return DEPENDENT_LAUNCH in kernel.attrs.get(LAUNCH_ATTRIBUTE, ())
+
+
+def op_name(expr: relax.Expr) -> str:
+    """Return the operator that `expr` calls, such as "add" or "nn.rms_norm", or else ""."""
+    is_op = isinstance(expr, relax.Call) and isinstance(expr.op, tvm.ir.Op)
+    return expr.op.name.removeprefix("relax.") if is_op else ""
 
 
 def type_of(expr: relax.Expr) -> Any:
@@ -287,12 +330,30 @@ def prim_value(number: int) -> relax.Expr:
     return relax.PrimValue(value) if hasattr(relax, "PrimValue") else value
 
 
+@cache
+def _passes_sizes_apart() -> bool:
+    """Return whether a call's sizes come behind its outputs, as in 0.25."""
+    return "tir_vars" in inspect.signature(relax.call_tir).parameters
+
+
 def call_tir(
-    callee: tvm.ir.GlobalVar, tensors: list[relax.Expr], results: list, sizes: list[Expr]
+    callee: tvm.ir.GlobalVar,
+    tensors: list[relax.Expr],
+    results: list,
+    sizes: list[Expr],
+    in_place: Sequence[int] = (),
 ) -> relax.Call:
-    if "tir_vars" in inspect.signature(relax.call_tir).parameters:
-        return relax.call_tir(callee, relax.Tuple(tensors), results, sizes or None)
-    return relax.call_tir(callee, relax.Tuple([*tensors, *sizes]), results)
+    """Call a PrimFunc. `in_place` has the tensor that each result is, or -1 for a new one."""
+    args = relax.Tuple(tensors if _passes_sizes_apart() else [*tensors, *sizes])
+    apart = [sizes or None] if _passes_sizes_apart() else []
+    if any(at >= 0 for at in in_place):
+        return relax.call_tir_inplace(callee, args, list(in_place), results, *apart)
+    return relax.call_tir(callee, args, results, *apart)
+
+
+def tensor_args(call: relax.Call) -> list[relax.Expr]:
+    """Return what a `call_tir` passes beside its sizes."""
+    return [arg for arg in call.args[1].fields if not is_scalar(arg)]
 
 
 def scalar_args(call: relax.Call) -> list[Expr]:
@@ -308,7 +369,7 @@ def with_args(call: relax.Call, args: Sequence[relax.Expr]) -> relax.Call:
     return relax.Call(call.op, list(args), call.attrs, types)
 
 
-def global_name(name: str, like: tvm.ir.GlobalVar) -> tvm.ir.GlobalVar:
+def global_name(name: str, like: tvm.ir.GlobalVar | tirx.PrimFunc) -> tvm.ir.GlobalVar:
     """Return a new name for a function of the same type."""
     var = tvm.ir.GlobalVar(name)
     _first("relax.expr._update_struct_info", "relax.expr._update_type")(var, type_of(like))

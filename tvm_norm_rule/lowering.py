@@ -12,6 +12,7 @@ from tvm.s_tir import dlight as dl
 from tvm.target import Target
 
 from .codegen.power import with_safe_powers
+from .codegen.workspaces import PlanWorkspaces
 from .compat import Schedule
 from .fuse import fuse_norms
 from .fuse.left_norms import attach_refusals, without_attached_refusals
@@ -65,7 +66,7 @@ def kernel_passes(target: Target, report: Callable[[Verdicts], None]) -> list[Pa
 def scheduling_passes(rule: NormRule) -> list[Pass]:
     """Return the passes that schedule the norms, which go in front of all other scheduling."""
     marking = [MarkConstants()] if rule.dependent_launch else []
-    return [*marking, dl.ApplyDefaultSchedule(_Quiet(rule))]
+    return [*marking, dl.ApplyDefaultSchedule(_Quiet(rule)), PlanWorkspaces()]
 
 
 class _Quiet(dl.ScheduleRule):

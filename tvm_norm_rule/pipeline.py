@@ -18,6 +18,7 @@ from .passes.weights import ReadWeightsInPlace
 from .rule import NormRule
 from .schedule.plan import Plan
 from .verdicts import Verdicts, explain_kernels
+from .writes.order import DropKeepAlives
 
 logger = logging.getLogger("tvm_norm_rule")
 # The passes of TVM's that ours are placed by.
@@ -48,6 +49,7 @@ def get_pipeline(
         *passes_to_kernels(target, _log),
         *scheduling_passes(rule),
         *stock_scheduling(target),
+        DropKeepAlives(),
         *cuda_passes.dataflow_lower_passes(target),
         *cuda_passes.finalize_passes(target),
     ]

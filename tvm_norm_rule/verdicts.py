@@ -12,9 +12,8 @@ from tvm.target import Target
 
 from . import compat
 from .analysis.producers import is_constant, is_root
-from .compat import Buffer
+from .compat import TIR_CALLS, Buffer, op_name
 from .fuse.left_norms import attached_refusal
-from .fuse.stock import op_name
 from .ir.refusal import Cause, Refusal
 from .rule import verdict_on
 from .schedule.plan import Plan
@@ -113,7 +112,7 @@ class _Flow:
             return self._values.get(value.tuple_value, [])[value.index :][:1]
         if op_name(value) == "reshape" or isinstance(value, relax.Var):
             return self._values.get(value.args[0] if op_name(value) else value, [])
-        if op_name(value) != "call_tir" or value.args[0] not in self._kernels:
+        if op_name(value) not in TIR_CALLS or value.args[0] not in self._kernels:
             return []
         name = value.args[0]
         params = [b for b in compat.buffer_params(self._kernels[name]) if b is not None]
@@ -131,7 +130,10 @@ class _Flow:
                     tensors[buffer].sources.append(tensors[source])
                     tensors[source].users.append(tensors[buffer])
         self._calls[name].append(tensors)
-        return [tensors[buffer] for buffer in params[len(args) :]]
+        new = iter(params[len(args) :])
+        if op_name(value) == "call_tir":
+            return [tensors[buffer] for buffer in new]
+        return [tensors[next(new) if at < 0 else params[at]] for at in value.attrs.inplace_indices]
 
 
 def _reach(

@@ -7,6 +7,7 @@ import tvm
 from tvm import relax
 
 from tvm_norm_rule import NormRule, get_pipeline, nvrtc, standin
+from tvm_norm_rule.codegen.workspaces import with_spread_rows
 from tvm_norm_rule.profile.run.machine import default_arch
 
 
@@ -43,10 +44,11 @@ def descriptor(tensor):
     return (ctypes.c_uint64 * 6).from_address(tensor.__chandle__() + 24)
 
 
-def scheduled(func, target=TARGET, **options):
+def scheduled(func, target=TARGET, spread=True, **options):
+    """With `spread`, long rows get the launches that they have in a model."""
     schedule = NormRule(**options).apply(func, target, False)
     assert schedule is not None, "the rule declined"
-    return schedule.mod["main"]
+    return with_spread_rows(schedule.mod["main"]) if spread else schedule.mod["main"]
 
 
 class Kernel:

@@ -8,7 +8,7 @@ from tvm import relax
 
 from support.norms import numpy_type
 from tvm_norm_rule import compat
-from tvm_norm_rule.fuse.stock import op_name
+from tvm_norm_rule.compat import op_name
 
 # Without F16C, LLVM calls conversion routines that its JIT links wrongly on x86.
 HOST = tvm.target.Target(

@@ -7,7 +7,7 @@ from tvm import tirx
 from ..compat import Buffer, Op
 from ..ir.aliasing import pairs_in
 from ..ir.graph import Reduction, Value, ancestry, is_call, is_operation, reductions_in
-from ..ir.norm import HALF_ATTRIBUTE, Norm, Part
+from ..ir.norm import KIND_ATTRIBUTE, Norm, Part
 from ..ir.refusal import Cause, Declined, Refusal
 from ..ir.values import ROOTS, is_square
 from .placement import place_outputs
@@ -45,8 +45,8 @@ def _match(func: tirx.PrimFunc) -> Norm:
     for part in parts:
         _check_types(part)
     _check_in_place_use(parts)
-    if HALF_ATTRIBUTE in func.attrs:
-        return Norm("global_response_norm", parts)
+    if KIND_ATTRIBUTE in func.attrs:
+        return Norm(str(func.attrs[KIND_ATTRIBUTE]), parts)
     statistics = [
         total for part in parts if not _is_beside(part, parts) for total in _statistics(part)
     ]
@@ -69,8 +69,13 @@ def _check_types(part: Part) -> None:
 
 
 def _check_in_place_use(parts: tuple[Part, ...]) -> None:
-    """Decline if an output that stock TVM could write over an input cannot be written so here."""
+    """Decline an update in place that cannot be made here, or that stock TVM could be asked for."""
+    looked_up = {o.access.buffer for part in parts for o in part.outputs if o.access.offset.lookups}
     for pair in pairs_in(parts):
+        # Two rows that are looked up may be one, which would then have to be updated twice.
+        if pair.source.same_as(pair.result) and (not pair.is_safe or pair.result in looked_up):
+            reason = f"`{pair.result.name}` is updated in place, and other threads may read it too"
+            raise Declined(Cause.UNPROVEN, reason)
         if pair.is_direct and not pair.is_safe:
             raise Declined(
                 Cause.UNPROVEN,

@@ -88,7 +88,8 @@ def _needs_of_outputs(program: Program) -> list[_Needs]:
     while boxes:
         box = boxes.pop(0)
         tracer = Tracer(program, column=None)
-        halves = _cut_between_norms(box, tracer.written(box.producer, box.loops, box.point))
+        _, value = tracer.written(box)
+        halves = _cut_between_norms(box, value)
         if halves:
             boxes[:0] = halves
         else:
@@ -265,14 +266,15 @@ class _PartBuilder:
         extents = sizes.extents(box.producer)
         loops = {loop: in_bounds(index, extents[loop]) for loop, index in box.loops.items()}
         point = tuple(map(in_bounds, box.point, sizes.shape(buffer)))
-        value = self._tracer.written(box.producer, loops, point)
+        box = replace(box, loops=loops, point=point)
+        point, value = self._tracer.written(box)
         access = sizes.access(buffer, point)
 
         per_column = value.per_column or access.per_column or place.column != 0
         guard = [condition.predicate for condition in conditions if condition.predicate]
         if not per_column:  # one thread stores it, so it needs no test for the first column
             guard = [test for test in guard if test.index != predicate(-self._column)]
-        return Output(access, value, tuple(guard), per_column)
+        return Output(access, value, tuple(guard), per_column, self._tracer.checks(box))
 
     def _element_at_each_place(
         self, box: Box, place: Place, is_own_place: bool

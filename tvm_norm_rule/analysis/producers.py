@@ -7,7 +7,7 @@ from tvm import tirx
 
 from .. import compat
 from ..compat import POWER, Buffer, Expr
-from ..ir.norm import HALF_ATTRIBUTE
+from ..ir.norm import KIND_ATTRIBUTE
 from ..ir.refusal import Cause, Declined
 from ..ir.values import ROOTS, literal_of
 
@@ -24,6 +24,7 @@ class Producer:
     loops: dict[tirx.Var, Expr]  # each loop's extent, outermost first
     aliases: dict[tirx.Var, Expr]  # what the block's own variables stand for
     reduced: tuple[tirx.Var, ...]  # the loops of more than one step that it reduces over
+    assertions: tuple[tirx.AssertStmt, ...]  # of its block
 
     @property
     def name(self) -> str:
@@ -34,6 +35,18 @@ class Producer:
         while isinstance(expr, tirx.Var) and expr in self.aliases:
             expr = self.aliases[expr]
         return expr
+
+    def nodes_in(self, expr: Expr) -> Iterator[Expr]:
+        """Yield the loads and the variables in an expression, through the block's own variables."""
+        for node in compat.nodes_in(tirx.Evaluate(expr), (compat.Load, tirx.Var)):
+            if node in self.aliases:
+                yield from self.nodes_in(self.aliases[node])
+            else:
+                yield node
+
+    def looks_up(self, index: Expr) -> bool:
+        """Return whether the index comes from memory."""
+        return any(isinstance(node, compat.Load) for node in self.nodes_in(index))
 
 
 def is_constant(expr: Expr, value: float) -> bool:
@@ -48,10 +61,10 @@ def read_producers(func: tirx.PrimFunc) -> dict[Buffer, list[Producer]]:
     if root.match_buffers or not is_constant(func.body.predicate, 1):
         raise Declined(Cause.UNSUPPORTED, "its root block has a predicate or views of buffers")
     blocks = list(_blocks(func.body if root.iter_vars else root.body, ()))
-    # Most of a model's functions end here, before any expression is looked at.
-    if all(realize.block.init is None for realize, _ in blocks):
-        raise Declined(Cause.NOT_A_NORM, "it has no reduction block")
-    if HALF_ATTRIBUTE not in func.attrs:
+    if KIND_ATTRIBUTE not in func.attrs:
+        # Most of a model's functions end here, before any expression is looked at.
+        if all(realize.block.init is None for realize, _ in blocks):
+            raise Declined(Cause.NOT_A_NORM, "it has no reduction block")
         if len(blocks) == 1:
             raise Declined(
                 Cause.NOT_A_NORM, "it is a lone reduction, with nothing scaled by the result"
@@ -120,11 +133,14 @@ def _producers_of(position: int, realize: Expr, loops: tuple[tirx.For, ...]) -> 
             reduced.append(binding)
 
     stores = []
+    assertions = []
     for stmt in _statements(block.body):
         if isinstance(stmt, tirx.Bind):
             aliases[stmt.var] = stmt.value
         elif isinstance(stmt, tirx.BufferStore):
             stores.append(stmt)
+        elif isinstance(stmt, tirx.AssertStmt) and block.init is None:
+            assertions.append(stmt)
         else:
             raise Declined(
                 Cause.UNSUPPORTED, f"{name} holds a {type(stmt).__name__}, not only assignments"
@@ -132,9 +148,10 @@ def _producers_of(position: int, realize: Expr, loops: tuple[tirx.For, ...]) -> 
     inits = _statements(block.init) if block.init is not None else []
     if (inits or reduced) and not _initialises(inits, stores):
         raise Declined(Cause.UNSUPPORTED, f"{name} does not initialise exactly what it accumulates")
+    reduced_loops = tuple(dict.fromkeys(reduced))
     for i, store in enumerate(stores):
         init = inits[i].value if inits else None
-        yield Producer(position, store, init, extents, aliases, tuple(dict.fromkeys(reduced)))
+        yield Producer(position, store, init, extents, aliases, reduced_loops, tuple(assertions))
 
 
 def _statements(stmt: tirx.Stmt) -> list[tirx.Stmt]:

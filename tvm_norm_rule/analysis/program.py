@@ -8,7 +8,7 @@ from itertools import combinations
 from tvm import tirx
 
 from .. import compat
-from ..compat import Buffer, Expr
+from ..compat import Buffer, Expr, Op
 from ..ir.index import ZERO, Axis, Index, Predicate, axis, digits, flattened, in_bounds, product
 from ..ir.inverse import invert, is_one_to_one, refine
 from ..ir.refusal import Cause, Declined
@@ -26,7 +26,8 @@ class Box:
     producer: Producer
     axes: tuple[Axis, ...]
     loops: Loops
-    point: Point
+    point: Point  # with 0 for whatever is looked up
+    looked_up: tuple[int, ...]  # the dimensions whose index comes from memory
 
     @property
     def size(self) -> Index:
@@ -97,14 +98,33 @@ class Program:
                 )
         for a, b in combinations(boxes, 2):
             same = a.producer.store.buffer.same_as(b.producer.store.buffer)
-            if same and not any(map(_lie_apart, a.point, b.point)):
+            if same and not _lie_apart(a, b):
                 raise Declined(
                     Cause.UNPROVEN, f"{a.producer.name} is written in places that may overlap"
                 )
+        # Only what is stored is traced, so the assertions of an intermediate would be lost.
+        stored = {box.producer for box in boxes}
+        for producer in (each for group in self._producers.values() for each in group):
+            if producer.assertions and producer not in stored:
+                reason = f"the block of {producer.name} has an assertion, and writes no parameter"
+                raise Declined(Cause.UNSUPPORTED, reason)
         return boxes
 
-    def writer(self, buffer: Buffer) -> Producer | None:
-        """Return the one producer of a buffer that is read, or None for an input."""
+    def overwriters(self, buffer: Buffer, reader: Producer) -> list[Producer]:
+        """Return the producers that update a parameter in place, once `reader` has loaded it."""
+        producers = self._producers.get(buffer, [])
+
+        def is_later(writer: Producer) -> bool:
+            is_own_update = writer is reader and writer.init is None
+            return is_own_update or writer.position > reader.position
+
+        is_input = buffer in set(self.params) and all(map(is_later, producers))
+        return producers if is_input else []
+
+    def writer(self, buffer: Buffer, reader: Producer) -> Producer | None:
+        """Return the one producer of what `reader` loads from a buffer, or None for an input."""
+        if self.overwriters(buffer, reader):
+            return None
         producers = self._producers.get(buffer, [])
         if len(producers) > 1:
             raise Declined(
@@ -118,6 +138,9 @@ class Program:
     def loops_at(self, producer: Producer, point: Point) -> Loops:
         """Return where a producer's loops stand when it writes the element at `point`."""
         box = self._box(producer)
+        if box.looked_up:
+            reason = f"{producer.name} is written at looked-up places, and is also read"
+            raise Declined(Cause.UNPROVEN, reason)
         shape = self.sizes.shape(producer.store.buffer)
         extents = [index.axis.extent if index.axis else None for index in box.point]
         if all(extent == size or size == 1 for extent, size in zip(extents, shape)):
@@ -139,30 +162,51 @@ class Program:
             if loop not in reduced
         }
 
+        # As in PyTorch, the caller promises that looked-up places differ along these loops.
+        promised: set[tirx.Var] = set()
+
         def read(expr: Expr) -> Index | None:
             expr = producer.resolve(expr)
             if isinstance(expr, tirx.Var):
                 return loops.get(expr) if expr in extents else self.sizes.read(expr)
-            return arithmetic(expr, read)
+            is_linear = compat.op_of(expr) in (Op.ADD, Op.SUB, Op.MUL)
+            if is_linear or not producer.looks_up(expr):
+                return arithmetic(expr, read)
+            promised.update(node for node in producer.nodes_in(expr) if node in loops)
+            return ZERO
 
-        indices = [read(index) for index in producer.store.indices]
+        written = producer.store.indices
+        indices = [read(index) for index in written]
         point = tuple(index for index in indices if index is not None)
         axes = tuple(index.axis for index in loops.values() if index.axis)
-        moving = [index for index in point if index != 0]
-        is_plain = len(moving) == len(axes) and {index.axis for index in moving} == set(axes)
+        fixed = {each: ZERO for loop in promised for each in loops[loop].axes}
+        proven = [each for each in axes if each not in fixed]
         shape = self.sizes.shape(producer.store.buffer)
-        if len(point) < len(indices) or not (
-            is_plain or is_one_to_one(flattened(point, shape), axes)
+        if len(point) < len(indices) or not _is_written_once(
+            [index.substituted(fixed) for index in point], shape, proven
         ):
             raise Declined(
                 Cause.UNPROVEN,
                 f"nothing shows that each element of {producer.name} is written only once",
             )
-        return Box(producer, axes, loops, point)
+        looked_up = tuple(at for at, index in enumerate(written) if producer.looks_up(index))
+        return Box(producer, axes, loops, point, looked_up)
 
 
-def _lie_apart(a: Index, b: Index) -> bool:
-    return _is_always_less(a, b) or _is_always_less(b, a)
+def _is_written_once(point: list[Index], shape: Point, axes: list[Axis]) -> bool:
+    moving = [index for index in point if index != 0]
+    is_plain = len(moving) == len(axes) and {index.axis for index in moving} == set(axes)
+    return is_plain or is_one_to_one(flattened(point, shape), axes)
+
+
+def _lie_apart(a: Box, b: Box) -> bool:
+    """Return whether two boxes of one tensor have no index in common in some dimension."""
+    unknown = {*a.looked_up, *b.looked_up}
+    return any(
+        _is_always_less(first, second) or _is_always_less(second, first)
+        for at, (first, second) in enumerate(zip(a.point, b.point))
+        if at not in unknown
+    )
 
 
 def _is_always_less(a: Index, b: Index) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tvm import tirx
 
@@ -22,11 +22,12 @@ from ..ir.index import (
     predicate,
     product,
 )
+from ..ir.norm import Check
 from ..ir.refusal import Cause, Declined
 from ..ir.values import ValueFactory, check_depth, literal_of, lookup
 from .indices import MAX_KEY_LENGTH, arithmetic, chosen
 from .producers import Producer, same_element
-from .program import Loops, Point, Program
+from .program import Box, Loops, Point, Program
 
 # A group's threads are neighbours within one warp, at 4 elements each or more.
 GROUP_SIZES = (2, 4, 8, 16, 32, 64, 128)
@@ -49,6 +50,14 @@ class Read:
     point: Point
     is_reduced: bool  # it was needed for a reduction's term
     width: Index | None  # of the reduction that gives it, if one does
+
+
+class _Element(NamedTuple):
+    """An element as a producer writes it, or as the caller has passed it."""
+
+    buffer: Buffer
+    point: Point
+    producer: Producer | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,24 +86,43 @@ class Tracer:
         self._column = column
         self._covered_width = covered_width
         self._make = ValueFactory()
-        self._elements: dict[tuple[Buffer, Point], Value] = {}
+        self._elements: dict[_Element, Value] = {}
         self._depth = self._open_reductions = self._work = 0
 
-    def written(self, producer: Producer, loops: Loops, point: Point) -> Value:
-        """Return what `producer` writes at `point`, with its loops at `loops`."""
+    def written(self, box: Box) -> tuple[Point, Value]:
+        """Return where the box's producer stores, with its lookups, and what it stores there."""
         self._depth = self._open_reductions = self._work = 0
-        return self._element(producer.store.buffer, point, loops, producer)
+        store = box.producer.store
+        iteration = _Iteration(box.producer, box.loops)
+        point = list(box.point)
+        for at in box.looked_up:
+            point[at] = self._index_into(store.buffer, at, store.indices[at], iteration)
+        element = _Element(store.buffer, tuple(point), box.producer)
+        return element.point, self._element(element, box.loops)
 
-    def _element(
-        self,
-        buffer: Buffer,
-        point: Point,
-        loops: Loops | None = None,
-        producer: Producer | None = None,
-    ) -> Value:
-        if (buffer, point) in self._elements:
-            return self._elements[buffer, point]
-        producer = producer or self._program.writer(buffer)
+    def checks(self, box: Box) -> tuple[Check, ...]:
+        """Return the producer's own assertions, and that each looked-up index is within bounds."""
+        producer = box.producer
+        store = producer.store
+        wanted = [(each.condition, compat.message_of(each)) for each in producer.assertions]
+        for at in box.looked_up:
+            within = compat.is_within(store.indices[at], store.buffer.shape[at])
+            wanted.append((within, f"an index into axis {at} of {producer.name} is out of bounds"))
+
+        iteration = _Iteration(producer, box.loops)
+        checks: dict[Value, Check] = {}
+        for expr, message in wanted:
+            condition = self._value(expr, iteration)
+            if condition.per_column or condition.phase:
+                reason = f"the check of {producer.name} differs by column, or needs one of its sums"
+                raise Declined(Cause.UNSUPPORTED, reason)
+            checks.setdefault(condition, Check(condition, message))
+        return tuple(checks.values())
+
+    def _element(self, element: _Element, loops: Loops | None = None) -> Value:
+        if element in self._elements:
+            return self._elements[element]
+        buffer, point, producer = element
         width = self._width(producer) if producer and producer.init is not None else None
         self.reads.append(Read(buffer, point, self._open_reductions > 0, width))
         self._count_work()
@@ -108,7 +136,7 @@ class Tracer:
                 value = self._value(producer.store.value, iteration)
             else:
                 value = self._reduction(iteration, width)
-        self._elements[buffer, point] = value
+        self._elements[element] = value
         return value
 
     def _count_work(self) -> None:
@@ -170,7 +198,7 @@ class Tracer:
 
     def _operation(self, expr: Expr, iteration: _Iteration) -> Value:
         if isinstance(expr, compat.Load):
-            return self._element(*self._place(expr, iteration))
+            return self._element(self._place(expr, iteration))
         if isinstance(expr, tirx.Var) and expr in iteration.loops:
             position = iteration.loops[expr].without_promises
             return self._make.position(position, compat.dtype_of(expr))
@@ -182,7 +210,7 @@ class Tracer:
         if choice and condition is not None:
             source = self._source(expr, iteration)
             if source:
-                return self._element(*source)
+                return self._element(source)
             return self._branch(condition, choice[1], choice[2], iteration)
 
         if op := compat.op_of(expr):
@@ -216,20 +244,20 @@ class Tracer:
         predicates = dict.fromkeys(atom for factors in condition.terms for atom in factors)
         return split(condition, list(predicates))
 
-    def _source(self, expr: Expr, iteration: _Iteration) -> tuple[Buffer, Point] | None:
+    def _source(self, expr: Expr, iteration: _Iteration) -> _Element | None:
         """Return the element that `expr` copies, if it is of one tensor whatever is chosen.
 
         A roll, or a concatenation of slices of one tensor, is then a single access.
         """
         expr = iteration.producer.resolve(expr)
         if isinstance(expr, compat.Load):
-            buffer, point = self._place(expr, iteration)
-            producer = self._program.writer(buffer)
+            element = self._place(expr, iteration)
+            _, point, producer = element
             if producer is None or producer.init is not None:
-                return buffer, point
+                return element
             earlier = _Iteration(producer, self._program.loops_at(producer, point))
             found = self._nested(self._source, producer.store.value, earlier)
-            return found if found and _lookups(found[1]) <= _lookups(point) else (buffer, point)
+            return found if found and _lookups(found.point) <= _lookups(point) else element
         choice = compat.choice(expr)
         holds = None if choice is None else self._index(choice[0], iteration)
         if choice is None or holds is None:
@@ -239,12 +267,14 @@ class Tracer:
         self._count_work()
         then = self._source(choice[1], iteration)
         otherwise = then and self._source(choice[2], iteration)
-        if not then or not otherwise or not then[0].same_as(otherwise[0]):
+        if not then or not otherwise or not then.buffer.same_as(otherwise.buffer):
             return None
-        if _lookups(then[1]) != _lookups(otherwise[1]):  # each is valid only on its own side
+        if then.producer is not otherwise.producer:  # one is from before an update in place
+            return None
+        if _lookups(then.point) != _lookups(otherwise.point):  # each is valid only on its own side
             return None
         folded = []
-        for a, b, size in zip(then[1], otherwise[1], self._sizes.shape(then[0])):
+        for a, b, size in zip(then.point, otherwise.point, self._sizes.shape(then.buffer)):
             if a == b:
                 folded.append(a)
                 continue
@@ -252,18 +282,33 @@ class Tracer:
             if index is None:
                 return None
             folded.append(in_bounds(index, size))
-        return then[0], tuple(folded)
+        return then._replace(point=tuple(folded))
 
-    def _place(self, load: Expr, reader: _Iteration) -> tuple[Buffer, Point]:
+    def _place(self, load: Expr, reader: _Iteration) -> _Element:
         buffer = compat.loaded_buffer(load)
-        indices = [self._index(index, reader, may_look_up=True) for index in load.indices]
-        point = tuple(map(in_bounds, indices, self._sizes.shape(buffer)))  # type: ignore[arg-type]
-        if any(len(index.key) > MAX_KEY_LENGTH for index in point):
+        point = tuple(
+            self._index_into(buffer, at, index, reader) for at, index in enumerate(load.indices)
+        )
+        writer = self._program.writer(buffer, reader.producer)
+        if writer:
+            is_earlier = writer.position < reader.producer.position
+            if not (is_earlier and self._are_in_step(writer, reader, point)):
+                raise Declined(Cause.UNPROVEN, f"{writer.name} is read before it is complete")
+        for later in self._program.overwriters(buffer, reader.producer):
+            if not self._are_in_step(later, reader, point):
+                reason = f"{later.name} is read while other elements of it are updated in place"
+                raise Declined(Cause.UNPROVEN, reason)
+        return _Element(buffer, point, writer)
+
+    def _index_into(self, buffer: Buffer, at: int, expr: Expr, iteration: _Iteration) -> Index:
+        """Return `expr` as the index into that dimension of the buffer."""
+        index = self._index(expr, iteration, may_look_up=True)
+        assert index is not None
+        index = in_bounds(index, self._sizes.shape(buffer)[at])
+        if len(index.key) > MAX_KEY_LENGTH:
             reason = "an index goes through too many views that do not cancel"
             raise Declined(Cause.TOO_LARGE, reason)
-        if writer := self._program.writer(buffer):
-            self._check_finished(writer, reader, point)
-        return buffer, point
+        return index
 
     def _index(self, expr: Expr, iteration: _Iteration, may_look_up: bool = False) -> Index | None:
         """Return `expr` as an index, or None if it needs memory and may not look that up."""
@@ -293,17 +338,18 @@ class Tracer:
             raise Declined(Cause.UNSUPPORTED, reason)
         return lookup(value)
 
-    def _check_finished(self, writer: Producer, reader: _Iteration, point: Point) -> None:
-        """Decline unless `reader` sees the final value of the element at `point`."""
+    def _are_in_step(self, writer: Producer, reader: _Iteration, point: Point) -> bool:
+        """Return whether the loops that both share stand alike for the write and for the read.
+
+        The order of their blocks then decides whether `reader` sees the element old or new.
+        """
         shared = [loop for loop in writer.loops if loop in reader.loops]
         written = self._program.loops_at(writer, point) if shared else {}
-        if writer.position >= reader.producer.position or any(
-            loop not in written
-            or written[loop].without_promises != reader.loops[loop].without_promises
+        return all(
+            loop in written
+            and written[loop].without_promises == reader.loops[loop].without_promises
             for loop in shared
-        ):
-            reason = f"{writer.name} is read before it is complete, or is updated in place"
-            raise Declined(Cause.UNPROVEN, reason)
+        )
 
 
 def _lookups(point: Point) -> set[Value]:

@@ -26,6 +26,13 @@ def with_alignment(func: tirx.PrimFunc, needs: Mapping[Buffer, int]) -> tirx.Pri
     return func.with_attr(_ATTRIBUTE, sizes)
 
 
+def with_unchecked_tensors(func: tirx.PrimFunc, count: int) -> tirx.PrimFunc:
+    """Note that it gets so many further tensors, which need no more than their type's alignment."""
+    if _ATTRIBUTE not in func.attrs:
+        return func
+    return func.with_attr(_ATTRIBUTE, [*func.attrs[_ATTRIBUTE], *[1] * count])
+
+
 def with_distinct(func: tirx.PrimFunc, pairs: Iterable[tuple[Buffer, Buffer]]) -> tirx.PrimFunc:
     """Have the launcher check that the buffers of each pair are two tensors."""
     tensors = [buffer for buffer in compat.buffer_params(func) if buffer is not None]

@@ -1,5 +1,6 @@
 """The CUDA instructions that TIR has no form for in every supported TVM, as device functions."""
 
+import re
 from collections.abc import Iterable
 
 from tvm import tirx
@@ -11,6 +12,11 @@ from .tir import Stmts
 VECTOR_TYPES = {8: "uint2", 16: "uint4"}  # by their bytes
 _PREFIX = "norm_rule_"
 _WAIT = "wait_for_earlier_kernels"
+# The system call of PTX behind `assert`. Only NVRTC declares it by itself.
+_ASSERT_FAIL = """
+#ifndef __CUDACC_RTC__
+extern "C" __device__ void __assertfail(const char*, const char*, unsigned, const char*, size_t);
+#endif"""
 
 
 def wait_for_earlier_kernels(tensors: Iterable[Buffer]) -> Stmts:
@@ -32,6 +38,20 @@ def let_next_kernel_start() -> tirx.Stmt:
     """Allow the next launch. In front of the wait, that could overlap the kernel before this."""
     body = 'asm volatile("griddepcontrol.launch_dependents;" ::: "memory");'
     return _call("let_next_kernel_start", body)
+
+
+def stop_unless(condition: Expr, message: str) -> tirx.Stmt:
+    """Stop the kernel unless the condition holds, as CUDA's `assert` does.
+
+    The driver prints the message, and the process's next CUDA call fails.
+    """
+    name = _PREFIX + "stop"
+    body = '__assertfail(message, "", 0, "", sizeof(char));'
+    source = _ASSERT_FAIL + _definition("void", name, "const char* message", body)
+    # TVM puts a string between quotes as it is.
+    text = re.sub(r'[^ -~]|["\\]', "?", message)
+    stop = tirx.Evaluate(compat.cuda_func_call(name, text, source_code=source))
+    return tirx.IfThenElse(tirx.Not(condition), stop, None)
 
 
 def start_copy(shared: Expr, source: Expr) -> tirx.Stmt:

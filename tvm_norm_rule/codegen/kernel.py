@@ -15,6 +15,7 @@ from .alignment import with_alignment, with_distinct
 from .block import Block
 from .indices import IndexWriter
 from .tir import KernelBuffers, Parameters, Stmts, is_shared, sequence, thread_loop, when
+from .workspaces import if_planned
 
 _ON_HOST = IndexWriter()
 
@@ -30,6 +31,8 @@ def build_kernel(func: tirx.PrimFunc, arrangement: Arrangement, device: Device) 
     stmts: Stmts = []
     for each in reversed(arrangement.specialisations):
         applies = _ON_HOST.all_hold(c.predicate for c in each.conditions if c.predicate)
+        if each.workspaces:
+            applies = if_planned(applies)
         stmts = when(applies, _launches(each, device, parameters), stmts)
 
     func = func.with_body(_block("root", sequence(stmts)))

@@ -1,13 +1,14 @@
 """The steps that one thread runs for its rows of one part, in the order in which it runs them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from tvm import tirx
 
 from ..compat import Expr
 from ..ir.aliasing import updates_row_value
-from ..ir.guards import guard_of, specialised
+from ..ir.guards import guard_of, row_guard_of, specialised
+from ..ir.norm import Output
 from ..ir.phases import loads_of, split_into_phases
 from ..schedule.layout import Holding
 from . import intrinsics
@@ -56,10 +57,11 @@ class Thread:
                 partial(self._arithmetic.compute_row_values, phase),
                 partial(self._clear_totals, phase),
                 partial(self._pin_early_loads, phase),
+                partial(self._check_column_outputs, phase),
                 partial(self._run_column_loops, phase),
                 partial(self._reduce_across_threads, phase),
             ]
-        steps += [self._windows.store, self._store_row_outputs]
+        steps += [self._windows.store, self._check_row_outputs, self._store_row_outputs]
 
         # These two prepare for the steps behind them, so they are written once those are known.
         written_last = [self._wait_for_earlier_kernels, self._set_start_offsets]
@@ -104,6 +106,31 @@ class Thread:
         if phase > 0 or self._holding is not Holding.EARLY:
             return []
         return self._loading.pin_early_loads(self._arithmetic.totals)
+
+    def _check_column_outputs(self, phase: int) -> Stmts:
+        """Check as late as can be, so that no load of the row waits for a lookup."""
+        return self._check(output for loop in self._phases[phase] for output in loop.outputs)
+
+    def _check_row_outputs(self) -> Stmts:
+        return self._check(output for output in self._tile.part.outputs if not output.per_column)
+
+    def _check(self, outputs: Iterable[Output]) -> Stmts:
+        """Stop the kernel unless each check holds for the rows that these outputs store."""
+        tile = self._tile
+        checks = {
+            (check.condition, row_guard_of(output)): check.message
+            for output in outputs
+            for check in output.checks
+        }
+
+        def one_row(row: Expr) -> Stmts:
+            stmts: Stmts = []
+            for (condition, guard), message in checks.items():
+                stop = intrinsics.stop_unless(self._arithmetic.row_value(condition, row), message)
+                stmts += when(tile.writer(row=row).guard(specialised(guard, tile.point)), [stop])
+            return stmts
+
+        return when(tile.has_rows, unrolled("row", tile.layout.rows_per_thread, one_row))
 
     def _run_column_loops(self, phase: int) -> Stmts:
         loops = self._phases[phase]

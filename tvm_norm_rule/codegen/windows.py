@@ -43,8 +43,12 @@ class Windows:
         if layout.relays:
             self._accesses = relayed_accesses(tile.part, layout, self._capacity, tile.device)
         loaded = [load.access for load in tile.part.loads]
-        self._inputs = [self._allocate(each) for each in self._accesses if each in loaded]
-        self._outputs = [self._allocate(each) for each in self._accesses if each not in loaded]
+        self._inputs: list[_Window] = []
+        self._outputs: list[_Window] = []
+        for at, access in enumerate(self._accesses):
+            # What is updated in place is listed twice, first as a load.
+            is_load = access in loaded and access not in self._accesses[:at]
+            (self._inputs if is_load else self._outputs).append(self._allocate(access))
 
     def relays(self, access: Access) -> bool:
         return access in self._accesses

@@ -6,7 +6,8 @@ from typing import Any
 
 import tvm
 
-from . import torch_norms, torch_operators
+from ..writes.order import keep_writes
+from . import torch_norms, torch_operators, torch_writes
 from .limits import naming, no_converter
 
 Converter = Callable[[Any, Any], Any]  # of an fx node and TVM's importer
@@ -19,7 +20,7 @@ def torch_convert_map() -> dict[str, Converter]:
 
     `tvm_norm_rule.from_exported_program` has them, and fixes what no converter can.
     """
-    return torch_norms.CONVERTERS | torch_operators.CONVERTERS
+    return torch_norms.CONVERTERS | torch_operators.CONVERTERS | torch_writes.CONVERTERS
 
 
 def from_exported_program(
@@ -33,6 +34,7 @@ def from_exported_program(
 ) -> tvm.IRModule:
     """Import a `torch.export` program, as TVM's function of this name does.
 
+    What the program writes in place, to an input or a buffer, the module writes too.
     It adds the fixes in docs/tvm-faults.md. A converter in `custom_convert_map` takes the place
     of this package's. An error names the operator that could not be imported.
     """
@@ -44,27 +46,52 @@ def from_exported_program(
             f"not a {type(exported_program).__name__}"
         )
     users_own = dict(custom_convert_map or {})
-    program = exported_program
-    if run_ep_decomposition and not _has_sparse_tensors(program):
-        decompositions = torch.export.default_decompositions()
-        del decompositions[torch.ops.aten.rms_norm.default]  # whole, it needs no FuseNorms
-        # PyTorch spells a roll as lookups, each a launch. TVM spells it as slices, which fuse.
-        if _rolls_are_static(program):
-            del decompositions[torch.ops.aten.roll.default]
-        program = program.run_decompositions(decompositions)
+    program = _without_writes(exported_program, run_ep_decomposition)
+    has_writes = bool(torch_writes.written_tensors(program))
+    if has_writes:
+        torch_writes.restore_writes(program, keep_params_as_input)
 
     importer = _importer_class()()
     stock = {name: partial(_by_tvm, convert) for name, convert in importer.convert_map.items()}
-    converters: dict[str, Converter] = {**stock, **torch_convert_map()}
+    converters: dict[str, Converter] = {**stock, **torch_convert_map(), **torch_writes.RESTORED}
     _check_operators(program, {*converters, *users_own})
     converters = {name: partial(_named, convert) for name, convert in converters.items()}
-    return importer.from_exported_program(
+    mod = importer.from_exported_program(
         program,
         keep_params_as_input,
         unwrap_unit_return_tuple,
         no_bind_return_tuple,
         converters | users_own,
     )
+    return keep_writes(mod, "main") if has_writes else mod
+
+
+def _without_writes(program: Any, decomposes: bool) -> Any:
+    """Return a program whose operators all make new tensors. If it had others, that is a copy."""
+    import torch
+
+    schemas = ((node, getattr(node.target, "_schema", None)) for node in program.graph.nodes)
+    writing = [node for node, schema in schemas if schema and schema.is_mutable]
+    written = list(torch_writes.written_tensors(program))
+    if _has_sparse_tensors(program):
+        if names := written + [node.args[0].name for node in writing]:
+            raise ValueError(
+                f"The model writes to `{names[0]}` in place. That cannot be kept, as PyTorch "
+                "does not trace the writes of a model that has a sparse tensor."
+            )
+        return program
+    if not decomposes:
+        return program.run_decompositions({}) if writing or written else program
+
+    aten = torch.ops.aten
+    decompositions = torch.export.default_decompositions()
+    del decompositions[aten.rms_norm.default]  # whole, it needs no FuseNorms
+    # Decomposed, these would no longer tell their places, or would take a negative one.
+    del decompositions[aten.select_scatter.default], decompositions[aten.index_copy.default]
+    # PyTorch spells a roll as lookups, each a launch. TVM spells it as slices, which fuse.
+    if _rolls_are_static(program):
+        del decompositions[aten.roll.default]
+    return program.run_decompositions(decompositions)
 
 
 def _has_sparse_tensors(program: Any) -> bool:
@@ -130,6 +157,16 @@ def _importer_class() -> type:
     from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
 
     class Importer(ExportedProgramImporter):
+        def create_input_vars(self, program: Any) -> tuple[dict, dict, dict]:
+            """Make a number of each dynamic `int`, such as a position. TVM takes only tensors."""
+            placeholders = program.graph.find_nodes(op="placeholder")
+            numbers = [n for n in placeholders if isinstance(n.meta.get("val"), torch.SymInt)]
+            for node in numbers:
+                node.meta["tensor_meta"] = torch.empty(())
+            weights, inputs, bounds = super().create_input_vars(program)
+            inputs.update({node.name: tvm.tirx.Var(node.name, "int64") for node in numbers})
+            return weights, inputs, bounds
+
         @staticmethod
         def _convert_data_type(dtype: Any, env: dict | None = None) -> str:
             name = str(dtype).removeprefix("torch.")

@@ -37,7 +37,7 @@ def _dtype_in_torch(node: Any) -> str:
     return str(node.meta["val"].dtype).removeprefix("torch.")
 
 
-def _by_tvm(node: Any, importer: Any) -> Any:
+def by_tvm(node: Any, importer: Any) -> Any:
     """Convert the node with TVM's own converter."""
     return importer.create_convert_map()[node.target.__name__](node)
 
@@ -45,7 +45,7 @@ def _by_tvm(node: Any, importer: Any) -> Any:
 def _product(bias_at: int | None, node: Any, importer: Any) -> relax.Expr:
     """Add a 16-bit product's bias in float32 and then round once, as PyTorch does."""
     if (dtype := _dtype_in_torch(node)) not in HALF_TYPES:
-        return _by_tvm(node, importer)
+        return by_tvm(node, importer)
     emit = importer.block_builder.emit
     narrow = {
         arg: importer.env[arg]
@@ -53,7 +53,7 @@ def _product(bias_at: int | None, node: Any, importer: Any) -> relax.Expr:
         if at == bias_at and arg is not None
     }
     importer.env.update({arg: converted(emit, value, "float32") for arg, value in narrow.items()})
-    result = _by_tvm(node, importer)
+    result = by_tvm(node, importer)
     importer.env.update(narrow)
     return converted(emit, result, dtype)
 
@@ -71,7 +71,7 @@ def _convolution(node: Any, importer: Any) -> relax.Expr:
     emit = importer.block_builder.emit
     narrow = importer.env[bias]
     importer.env[bias] = None
-    y = _by_tvm(node, importer)
+    y = by_tvm(node, importer)
     importer.env[bias] = narrow
     y = affine(emit, y, None, per_channel(emit, narrow, node.meta["val"].ndim - 2))
     return converted(emit, y, dtype)
@@ -128,7 +128,7 @@ def _to_copy(node: Any, importer: Any) -> relax.Expr:
     """Convert to fp8 too, which TVM's importer does not know."""
     x = importer.env[node.args[0]]
     if (dtype := _dtype_in_torch(node)) not in FP8_TYPES:
-        return _by_tvm(node, importer)
+        return by_tvm(node, importer)
     return converted(importer.block_builder.emit, x, dtype)
 
 
@@ -168,7 +168,7 @@ def _cat(node: Any, importer: Any) -> relax.Expr:
 
     operands = [operand for operand in args["tensors"] if not is_empty(operand)]
     if not operands:
-        return _by_tvm(node, importer)
+        return by_tvm(node, importer)
     parts = [converted(emit, importer.env[operand], _dtype_in_torch(node)) for operand in operands]
     return parts[0] if len(parts) == 1 else emit(relax.op.concat(parts, args["dim"]))
 
@@ -199,11 +199,11 @@ def _slice(node: Any, importer: Any) -> relax.Expr:
     start, end = (_in_torch(args[name]) for name in ("start", "end"))
     is_static = all(isinstance(value, (int, type(None))) for value in (extent, start, end))
     if is_static or args["step"] != 1 or not isinstance(compat.type_of(x).shape, relax.ShapeExpr):
-        return _by_tvm(node, importer)
+        return by_tvm(node, importer)
 
     first, last = _bounds(start, end, extent)
     if not statically_known_true(length == last - first):
-        return _by_tvm(node, importer)
+        return by_tvm(node, importer)
     if statically_known_true(length == extent):
         return x
     start, end = (importer.env.get(args[name], args[name]) for name in ("start", "end"))
@@ -218,7 +218,7 @@ def _divide(node: Any, importer: Any) -> relax.Expr:
     mode = args.get("rounding_mode")
     dividend = _in_torch(args["self"])
     if mode is None and (not hasattr(dividend, "dtype") or dividend.is_floating_point()):
-        return _by_tvm(node, importer)
+        return by_tvm(node, importer)
     emit = importer.block_builder.emit
     dtype = _dtype_in_torch(node)
 
@@ -245,7 +245,7 @@ def _select(node: Any, importer: Any) -> relax.Expr:
     axis = args["dim"]
     index = args["index"]
     if not isinstance(index, int) or index >= 0:
-        return _by_tvm(node, importer)
+        return by_tvm(node, importer)
     place = importer.shape_of(x)[axis] + index
     if isinstance(place, tirx.IntImm):
         return emit(relax.op.take(x, relax.const(place.value, "int64"), axis))

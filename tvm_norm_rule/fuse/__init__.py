@@ -9,7 +9,7 @@ from tvm import relax
 
 from ..frontend.whole_norms import inline_whole_norms
 from ..ir.refusal import Cause, Refusal
-from .blocks import arrange_blocks
+from .blocks import arrange_blocks, isolate_writes
 from .cost import added_launches
 from .graph import RESHAPES, Region, read_graph, write_block
 from .left_norms import LeftNorm
@@ -52,6 +52,7 @@ def fuse_norms(original: tvm.IRModule) -> Fusion:
         if not this_round.rewrites:
             break
         mod = this_round.mod
+    mod = isolate_writes(mod)
     for name, func in mod.functions_items():
         if isinstance(func, relax.Function) and name not in with_norms:
             mod[name] = original[name]
@@ -87,7 +88,7 @@ class _Round:
     ) -> relax.DataflowBlock:
         nodes = read_graph(block, self._stock)
         seeds = find_seeds(nodes)
-        if seeds:
+        if not all(seed.is_write for seed in seeds):
             self.functions_with_seeds.add(name)
         regions = Regions(nodes, seeds)
         for seed in seeds:
@@ -95,7 +96,8 @@ class _Round:
                 continue
             region = _best_region(seed, regions, self._outliner)
             if isinstance(region, Refusal):
-                if seed.root.op not in WHOLE_NORMS:  # an operator is never in pieces
+                # An operator is never in pieces, and a write is no norm.
+                if seed.root.op not in WHOLE_NORMS and not seed.is_write:
                     self.left.append(LeftNorm(name, seed.root.binding.var, region))
             elif region is not seed.stock_kernel:
                 kind = self._outliner.outline(region)
@@ -119,7 +121,10 @@ def _best_region(seed: Seed, regions: Regions, outliner: Outliner) -> Region | R
     refusal = Refusal("joining its steps would add a kernel launch elsewhere", Cause.ADDS_LAUNCH)
     for region in regions.candidates(seed):
         adds_launch = added_launches(region) > 0
-        if stock_kernel is None:
+        if seed.is_write:
+            if added_launches(region) >= 0:
+                continue
+        elif stock_kernel is None:
             if adds_launch:
                 continue
         else:

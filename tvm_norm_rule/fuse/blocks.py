@@ -1,30 +1,52 @@
 """Draws the borders of dataflow blocks, within which TVM and FuseNorms reorder freely."""
 
-import itertools
-
 import tvm
-from tvm import relax
+from tvm import relax, tirx
 
 from .. import compat
+from ..compat import IN_PLACE, TIR_CALLS, op_name
+from ..writes.bindings import operands, outermost_bindings, uses_in
+from ..writes.kernels import is_assignment
+from ..writes.order import is_own_memory, isolated, written_by
 from .seeds import may_hold_norms
-from .stock import op_name, ops_in
+from .stock import ops_in
 
-_IN_PLACE = {"call_tir_inplace", "call_inplace_packed"}
+_WRITES = {IN_PLACE, "call_inplace_packed"}
 
 
 def arrange_blocks(mod: tvm.IRModule) -> tvm.IRModule:
-    """Bring norms into dataflow blocks, and take every call that may write a tensor out."""
+    """Bring norms into dataflow blocks, with the writes that may join them, and take others out.
+
+    The result is fit only for FuseNorms, until `isolate_writes` has run on it.
+    """
     mod = mod.clone()
     functions = {name: f for name, f in mod.functions_items() if isinstance(f, relax.Function)}
     if loose := [name for name, func in functions.items() if _has_loose_norms(func)]:
         converted = relax.transform.ConvertToDataflow()(mod)
         for name in loose:
             mod[name] = converted[name]
-    if any(_IN_PLACE & ops_in(func) for func in functions.values()):
-        for name, func in functions.items():
-            if compat.is_ordinary_function(func):
-                mod[name] = _WriteIsolator().visit_expr(mod[name])
+    for name, func in _functions_among_writes(mod):
+        assignments = _movable_assignments(func, mod)
+        for callee in (call.args[0] for call in assignments.values()):
+            mod[callee] = mod[callee].with_attr(compat.OP_PATTERN, compat.OPAQUE)
+        mod[name] = isolated(func, mod, but=assignments)
     return mod
+
+
+def isolate_writes(mod: tvm.IRModule) -> tvm.IRModule:
+    """Take out the writes across which TVM's FuseOps could move a read."""
+    mod = mod.clone()
+    for name, func in _functions_among_writes(mod):
+        mod[name] = isolated(func, mod)
+    return mod
+
+
+def _functions_among_writes(mod: tvm.IRModule) -> list[tuple[tvm.ir.GlobalVar, relax.Function]]:
+    """Return the ordinary functions, unless nothing in the module writes in place."""
+    functions = [(name, f) for name, f in mod.functions_items() if isinstance(f, relax.Function)]
+    if not any(_WRITES & ops_in(func) for _, func in functions):
+        return []
+    return [(name, func) for name, func in functions if compat.is_ordinary_function(func)]
 
 
 def _has_loose_norms(func: relax.Function) -> bool:
@@ -41,50 +63,36 @@ def _has_loose_norms(func: relax.Function) -> bool:
     return any(op_name(value) in ("mean", "sum", "variance", "std") for value in found)
 
 
-def _may_write(binding: relax.Binding) -> bool:
-    """Return whether it writes in place, or calls a function that may."""
-    name = op_name(binding.value)
-    is_other_function = isinstance(binding.value, relax.Call) and not name
-    return name in _IN_PLACE or name == "invoke_pure_closure" or is_other_function
+def _movable_assignments(func: relax.Function, mod: tvm.IRModule) -> dict[relax.Var, relax.Call]:
+    """Return the assignments in place that only have to stay behind the readers of their tensor.
+
+    That tensor has no other name, and is not used again but through the assignment's result.
+    """
+    values = relax.analysis.get_var2val(func)
+    uses_left = uses_in(func)
+    unaliased = {var for var in uses_left if is_own_memory(var, func, values)}
+    found = {}
+    for binding in outermost_bindings(func):
+        call = binding.value
+        uses_left.subtract(operands(call))
+        if _assigns(call, mod):
+            (tensor,) = written_by(call)
+            if tensor in unaliased and not uses_left[tensor] and operands(call).count(tensor) == 1:
+                found[binding.var] = call
+                unaliased.add(binding.var)
+        elif not _makes_new_tensors(call):
+            unaliased.difference_update(operands(call))
+    return found
 
 
-@relax.expr_functor.mutator
-class _WriteIsolator(relax.PyExprMutator):
-    """Ends a block at each write. TVM's FuseOps, too, would move a read behind one."""
-
-    def visit_seq_expr_(self, seq: relax.SeqExpr) -> relax.Expr:
-        seq = self.visit_expr_post_order(seq)
-        return relax.SeqExpr([part for block in seq.blocks for part in _split(block)], seq.body)
+def _assigns(call: relax.Expr, mod: tvm.IRModule) -> bool:
+    if op_name(call) != IN_PLACE or len(call.attrs.inplace_indices) != 1:
+        return False
+    callee = mod[call.args[0]]
+    return isinstance(callee, tirx.PrimFunc) and is_assignment(callee)
 
 
-def _split(block: relax.BindingBlock) -> list[relax.BindingBlock]:
-    if not isinstance(block, relax.DataflowBlock) or not any(map(_may_write, block.bindings)):
-        return [block]
-    runs = [(writes, list(run)) for writes, run in itertools.groupby(block.bindings, _may_write)]
-    # What a later run uses must now leave its own.
-    leaving: dict[relax.Var, relax.Var] = {}
-    used_later: set[relax.Var] = set()
-    for writes, run in reversed(runs):
-        for var in (binding.var for binding in run):
-            if isinstance(var, relax.DataflowVar) and (writes or var in used_later):
-                leaving[var] = relax.Var(compat.name_of(var), compat.type_of(var))
-        used_later.update(v for binding in run for v in relax.analysis.free_vars(binding.value))
-
-    @relax.expr_functor.mutator
-    class Renamer(relax.PyExprMutator):
-        def visit_dataflow_var_(self, var: relax.Var) -> relax.Var:
-            return leaving.get(var, var)
-
-    renamer = Renamer()
-
-    def rebound(binding: relax.Binding) -> relax.Binding:
-        var = leaving.get(binding.var, binding.var)
-        value = renamer.visit_expr(binding.value)
-        if isinstance(binding, relax.MatchCast):
-            return relax.MatchCast(var, value, compat.type_of(var))
-        return relax.VarBinding(var, value)
-
-    return [
-        (relax.BindingBlock if writes else relax.DataflowBlock)(list(map(rebound, run)))
-        for writes, run in runs
-    ]
+def _makes_new_tensors(value: relax.Expr) -> bool:
+    name = op_name(value)
+    may_alias = name.startswith(("call_", "memory.", "invoke_", "make_", "to_vdevice"))
+    return name in TIR_CALLS or (bool(name) and not may_alias)

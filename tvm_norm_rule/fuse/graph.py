@@ -13,8 +13,10 @@ from tvm.s_tir.dlight.base import get_bytes
 
 from .. import compat
 from ..analysis.indices import Sizes
-from ..compat import BROADCAST, OPAQUE
-from .stock import StockFusion, op_name
+from ..compat import BROADCAST, OPAQUE, TIR_CALLS, op_name
+from ..writes.kernels import assigned_shape, is_assignment
+from ..writes.order import written_by
+from .stock import StockFusion
 
 Shape = tuple[object, ...]  # an int for a static extent, and equal keys for equal symbolic ones
 RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten")
@@ -41,7 +43,9 @@ class Node:
     position: int
     binding: relax.Binding
     operands: list["Node"]  # those that are bound in the same block
-    after: list["Node"]  # the operands, and the last match_cast, which may define its extents
+    # The operands, the last match_cast, which may define its extents, and for a write in place the
+    # readers of the old values.
+    after: list["Node"]
     constant: bool  # FoldConstant will compute it
     elementwise: bool
     is_view: bool
@@ -53,6 +57,9 @@ class Node:
     region: "Region | None" = None
     is_gone: bool = False  # a region has replaced it
     is_half_norm: bool = False  # the root of one half of a norm that takes two kernels
+    assigns_to: relax.Expr | None = None  # the tensor that it writes, if it may join a kernel
+    assigns_a_part: bool = False  # and it leaves other elements of that as they are
+    overwritten_by: list["Node"] = field(default_factory=list)  # the writes to what it reads
 
     @cached_property
     def op(self) -> str:
@@ -88,6 +95,7 @@ class Region:
     members: set[Node]
     copies: set[Node] = field(default_factory=set)
     bindings: list[relax.Binding] = field(default_factory=list)  # what replaces the members
+    kind: str | None = None  # of a kernel that is no whole norm, and so has to be vouched for
 
     @property
     def nodes(self) -> list[Node]:
@@ -96,7 +104,15 @@ class Region:
     @property
     def after(self) -> list[Node]:
         inside = self.members | self.copies
-        return [earlier for node in inside for earlier in node.after if earlier not in inside]
+        found = [earlier for node in inside for earlier in node.after if earlier not in inside]
+        # A copied node that stays for others has to read the old values too.
+        overwritten = {n for n in self.copies if not self.members.isdisjoint(n.overwritten_by)}
+        return found + list(overwritten - self.removed if overwritten else ())
+
+    @property
+    def later_writes(self) -> set[Node]:
+        """The writes outside it that have to wait for it, as it reads their tensors."""
+        return {write for node in self.nodes for write in node.overwritten_by} - self.members
 
     @property
     def removed(self) -> set[Node]:
@@ -110,7 +126,13 @@ class Region:
     @property
     def outputs(self) -> list[Node]:
         gone = self.removed
-        return [n for n in in_order(self.members) if n.leaves_block or not gone.issuperset(n.users)]
+        written_again = {node.assigns_to for node in self.members}
+
+        def is_output(node: Node) -> bool:
+            is_last_write = node.assigns_to is not None and node.binding.var not in written_again
+            return is_last_write or node.leaves_block or not gone.issuperset(node.users)
+
+        return list(filter(is_output, in_order(self.members)))
 
     def __str__(self) -> str:
         return ", ".join(node.op for node in self.nodes)
@@ -124,7 +146,7 @@ def arguments(value: relax.Expr) -> list[relax.Expr]:
     """Return the arguments of a call or an item, with the fields of a tuple in its place."""
     if isinstance(value, relax.TupleGetItem):
         return [value.tuple_value]
-    args = value.args[1:2] if op_name(value) == "call_tir" else value.args
+    args = value.args[1:2] if op_name(value) in TIR_CALLS else value.args
     return [a for arg in args for a in (arg.fields if isinstance(arg, relax.Tuple) else [arg])]
 
 
@@ -153,6 +175,7 @@ def extent_key(extent: compat.Expr) -> object:
 def read_graph(block: relax.DataflowBlock, stock: StockFusion) -> list[Node]:
     nodes: dict[relax.Var, Node] = {}
     kernels: dict[object, list[Node]] = defaultdict(list)
+    readers: dict[relax.Var, list[Node]] = defaultdict(list)
     last_cast: list[Node] = []
     library_calls_before = 0
     sizes = Sizes([])
@@ -193,8 +216,24 @@ def read_graph(block: relax.DataflowBlock, stock: StockFusion) -> list[Node]:
             operand.users.append(node)
         if isinstance(binding, relax.MatchCast):
             last_cast = [node]
+        for tensor in written_by(value):
+            _note_write(node, tensor, readers[tensor], stock.mod[value.args[0]])
+        for tensor in used:
+            readers[tensor].append(node)
         nodes[var] = node
     return list(nodes.values())
+
+
+def _note_write(node: Node, tensor: relax.Var, readers: list[Node], callee: tirx.PrimFunc) -> None:
+    """Put a call in place behind the readers of its tensor, and note if it is an assignment."""
+    node.after += readers
+    for reader in readers:
+        reader.overwritten_by.append(node)
+    if is_assignment(callee) and shape_of(node.binding.var) is not None:
+        written = _elements(assigned_shape(callee), Sizes([]))
+        node.assigns_to = tensor
+        node.assigns_a_part = written != node.size
+        node.size = written
 
 
 def _size_of(kind: object, sizes: Sizes) -> int:
@@ -203,7 +242,11 @@ def _size_of(kind: object, sizes: Sizes) -> int:
     shape = kind.shape if isinstance(kind, compat.TensorType) else None
     if not isinstance(shape, relax.ShapeExpr):
         return 0
-    each = (int(e) if isinstance(e, tirx.IntImm) else sizes.read(e).nominal for e in shape.values)
+    return _elements(shape.values, sizes)
+
+
+def _elements(shape: list[compat.Expr], sizes: Sizes) -> int:
+    each = (int(e) if isinstance(e, tirx.IntImm) else sizes.read(e).nominal for e in shape)
     return max(math.prod(each), 1)
 
 

@@ -29,6 +29,8 @@ class Reach:
     views_upstream: bool = True
     extremes: bool = True  # the maximum of dynamic quantisation
     other_norms: bool = True
+    writes: bool = False  # assignments in place
+    beside_writes: bool = False  # independent work that shares an input with what is written
 
 
 class Neighbourhood:
@@ -41,6 +43,35 @@ class Neighbourhood:
             self.readers[node.args[0]].append(node)
         for source in [source for source, of in self.readers.items() if len(of) > _MAX_SIBLINGS]:
             del self.readers[source]
+        writes = (seed.root for seed in seeds if seed.is_write)
+        self.feeds_write = {node for write in writes for node in self.in_front_of(write)}
+        self._neighbours: dict[Node, list[Node]] = defaultdict(list)
+        if self.feeds_write:
+            self._find_neighbours(nodes)
+
+    def beside(self, node: Node) -> list[Node]:
+        """Return the nodes that read one of its operands just before it or just after it."""
+        return self._neighbours.get(node, [])
+
+    def in_front_of(self, last: Node) -> list[Node]:
+        """Return the node and the work before it that could share its kernel, back to any seed."""
+        found = [last]
+        for node in (node for node in found if node is last or node not in self.seed_of):
+            for operand in (each for each in node.operands if each not in found):
+                may_join = operand.elementwise or operand.is_view or operand in self.seed_of
+                if may_join and len(found) < _MAX_NODES:
+                    found.append(operand)
+        return found
+
+    def _find_neighbours(self, nodes: list[Node]) -> None:
+        # Every layer reads the rotation's table and the position, so only the nearest can count.
+        last_reader: dict[relax.Expr, Node] = {}
+        for node in (n for n in nodes if n.elementwise or n.assigns_to is not None):
+            for operand in (arg for arg in node.args if isinstance(arg, relax.Var)):
+                if earlier := last_reader.get(operand):
+                    self._neighbours[earlier].append(node)
+                    self._neighbours[node].append(earlier)
+                last_reader[operand] = node
 
 
 class Growth:
@@ -64,13 +95,16 @@ class Growth:
             self._grow_upstream()
             if reach.downstream:
                 self._grow_sideways()
+            if reach.beside_writes:
+                self._grow_beside_writes()
 
     def _grow_downstream(self) -> None:
         queue = in_order(self.region.members)
         for node in queue:
-            for user in in_order(set(node.users)):
+            for user in in_order({each for each in node.users if _can_follow(each, node)}):
                 is_extreme = user.op in _EXTREMES and self._reach.extremes
-                fits = user.is_view or user.size <= max(node.size, self._size)
+                is_small = user.size <= max(node.size, self._size)
+                fits = user.is_view or is_small or user.assigns_to is not None
                 if user in self._around.seed_of:
                     queue += self._add_seed(user) if fits else []
                 elif fits and self._is_free(user, self._reach.views_downstream, is_extreme):
@@ -83,7 +117,9 @@ class Growth:
         for user in queue:
             for node in (n for n in user.operands if n not in region.members | region.copies):
                 is_whole = user in region.members and _reads_whole(user, node)
-                if node in self._around.seed_of:
+                if node.assigns_to is not None:
+                    queue += self._add_seed(node) if _can_follow(user, node) else []
+                elif node in self._around.seed_of:
                     queue += self._add_seed(node) if is_whole else []
                 elif not self._is_free(node, self._reach.views_upstream):
                     continue
@@ -104,6 +140,21 @@ class Growth:
                     views = self._reach.views_downstream and self._reach.views_upstream
                     if (is_sibling or is_cast) and is_new and self._is_free(reader, views):
                         self._add([reader])
+
+    def _grow_beside_writes(self) -> None:
+        """Add the queries beside the keys that are written, and the write of the values."""
+        around = self._around
+        is_writing = not around.feeds_write.isdisjoint(self.region.members)
+        for other in [other for node in self.region.nodes for other in around.beside(node)]:
+            is_new = other not in self.region.members | self.region.copies
+            if not is_new or not (is_writing or other in around.feeds_write):
+                continue
+            # From its own seed, the usual growth reaches it with all that lies between.
+            seeds = [node for node in around.in_front_of(other) if node in around.seed_of]
+            if seeds:
+                self._add_seed(seeds[0])
+            elif self._is_free(other, views=False):
+                self._add([other])
 
     def _is_worth_repeating(self, node: Node, is_whole: bool) -> bool:
         """Return whether a copy saves bytes read or a launch, and leaves what is shared fused."""
@@ -139,9 +190,10 @@ class Growth:
         return not (node.is_gone or node.constant or crosses_library)
 
     def _add_seed(self, node: Node) -> list[Node]:
-        nodes = self._around.seed_of[node].nodes
-        may_join = self._reach.other_norms and all(map(self._is_available, nodes))
-        return self._add(nodes) if may_join else []
+        seed = self._around.seed_of[node]
+        is_in_reach = self._reach.writes if seed.is_write else self._reach.other_norms
+        may_join = is_in_reach and all(map(self._is_available, seed.nodes))
+        return self._add(seed.nodes) if may_join else []
 
     def _add(self, nodes: Iterable[Node]) -> list[Node]:
         """Make them all members, or none of them, and return those that are new."""
@@ -153,6 +205,11 @@ class Growth:
         region.members = larger.members
         region.copies = larger.copies
         return new
+
+
+def _can_follow(user: Node, operand: Node) -> bool:
+    """Return False if `user` reads a tensor of which `operand` has written only a part."""
+    return not operand.assigns_a_part or operand.binding.var.same_as(user.assigns_to)
 
 
 def _reads_whole(user: Node, operand: Node) -> bool:

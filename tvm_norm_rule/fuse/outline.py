@@ -10,13 +10,15 @@ from tvm import relax, tirx
 
 from .. import compat
 from ..analysis.match import match
-from ..ir.norm import HALF_ATTRIBUTE
+from ..compat import op_name
+from ..ir.norm import KIND_ATTRIBUTE
 from ..ir.refusal import Cause, Refusal
 from .graph import Node, Region, shape_of
-from .stock import op_name
 
 # LegalizeOps writes a scalar operand of these into the TIR. Any other constant is an argument.
 _TAKE_SCALARS = ("add", "subtract", "multiply", "divide", "power", "maximum", "minimum")
+# The type of a receipt, which no real tensor has.
+_RECEIPT = "uint1x2"
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,12 @@ class Outliner:
         results = [node.binding.var for node in region.outputs]
         callee = self._builder.add_func(lowered.kernel, f"fused_{kind}")
         types = list(map(compat.type_of, results))
-        call = self._builder.normalize(compat.call_tir(callee, inputs, types, sizes))
+        written = _tensors_written(region)
+        in_place = [
+            _positions([written[node]], inputs)[0] if node in written else -1
+            for node in region.outputs
+        ]
+        call = self._builder.normalize(compat.call_tir(callee, inputs, types, sizes, in_place))
         if len(results) == 1:
             region.bindings = [relax.VarBinding(results[0], call)]
         else:
@@ -91,10 +98,10 @@ def _checked_kernel(mod: tvm.IRModule) -> _Lowered | Refusal:
         first_line = str(error).strip().partition("\n")[0]
         reason = f"TVM's FuseTIR cannot make one function of its steps ({first_line})"
         return Refusal(reason, Cause.IN_PIECES)
-    kernel = fused["group"]
+    kernel = _without_receipts(fused["group"])
     main = fused["main"]
-    if HALF_ATTRIBUTE in mod.attrs:
-        kernel = kernel.with_attr(HALF_ATTRIBUTE, True)
+    if KIND_ATTRIBUTE in mod.attrs:
+        kernel = kernel.with_attr(KIND_ATTRIBUTE, mod.attrs[KIND_ATTRIBUTE])
     norm = match(kernel)
     if isinstance(norm, Refusal):
         return norm
@@ -112,7 +119,33 @@ def _positions(items: Iterable[Any], among: Sequence[Any]) -> list[int]:
     return [next(at for at, known in enumerate(among) if known.same_as(item)) for item in items]
 
 
+def _tensors_written(region: Region) -> dict[Node, relax.Expr]:
+    """Return the input that each of the region's assignments writes to."""
+    first_version: dict[relax.Expr, relax.Expr] = {}
+    for node in (node for node in region.nodes if node.assigns_to is not None):
+        first_version[node.binding.var] = first_version.get(node.assigns_to, node.assigns_to)
+    return {n: first_version[n.binding.var] for n in region.nodes if n.assigns_to is not None}
+
+
+def _with_receipt(assignment: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Give an assignment in place an output that nothing writes, to make it an ordinary call.
+
+    FuseTIR fails on a function that has both new results and results in place.
+    """
+    return compat.with_outputs(assignment, [tirx.decl_buffer((), _RECEIPT, layout=None)])
+
+
+def _without_receipts(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
+    pairs = zip(compat.params_of(kernel), compat.buffer_params(kernel))
+    params = [param for param, buffer in pairs if buffer is None or buffer.dtype != _RECEIPT]
+    if len(params) == len(kernel.params):
+        return kernel
+    return compat.prim_func(params, kernel.body, kernel.attrs)
+
+
 def _can_copy(node: Node) -> bool:
+    if node.assigns_to is not None:
+        return all(shape_of(each) is not None for each in compat.tensor_args(node.binding.value))
     if node.op != "call_tir":
         return bool(node.size)
     call = node.binding.value
@@ -141,8 +174,8 @@ def _group(region: Region, source: tvm.IRModule) -> _Group:
     mod = _as_function(region, inputs, [], source)
     if sizes := sorted(relax.analysis.free_symbolic_vars(mod["group"]), key=compat.name_of):
         mod = _as_function(region, inputs, sizes, source)
-    if any(node.is_half_norm for node in region.members):
-        mod = mod.with_attr(HALF_ATTRIBUTE, True)
+    if region.kind:
+        mod = mod.with_attr(KIND_ATTRIBUTE, region.kind)
     return _Group(mod, inputs, sizes)
 
 
@@ -170,12 +203,26 @@ def _as_function(
         callee = builder.add_func(source[call.args[0]].without_attr(compat.GLOBAL_SYMBOL), "step")
         return relax.call_tir(callee, own(call.args[1], node), compat.type_of(call))
 
+    def assign(node: Node) -> relax.Expr:
+        call = node.binding.value
+        assignment = source[call.args[0]].without_attr(compat.GLOBAL_SYMBOL)
+        callee = builder.add_func(_with_receipt(assignment), "step")
+        tensors = [own(arg, node) for arg in compat.tensor_args(call)]
+        receipt = compat.TensorType((), _RECEIPT)
+        return compat.call_tir(callee, tensors, [receipt], compat.scalar_args(call))
+
+    results = []
     with builder.function("group", params, {compat.PRIMITIVE: True}, private=True):
         with builder.dataflow():
             for node in region.nodes:
-                emit = builder.emit_output if node in outputs else builder.emit
-                inner[node.binding.var] = emit(copy(node))
-        results = [inner[node.binding.var] for node in outputs]
+                if node.assigns_to is not None:
+                    results.append(builder.emit_output(assign(node)))
+                    inner[node.binding.var] = inner[node.assigns_to]
+                elif node in outputs:
+                    results.append(builder.emit_output(copy(node)))
+                    inner[node.binding.var] = results[-1]
+                else:
+                    inner[node.binding.var] = builder.emit(copy(node))
         builder.emit_func_output(results if len(results) > 1 else results[0])
     return builder.get()
 

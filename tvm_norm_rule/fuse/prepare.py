@@ -8,6 +8,7 @@ import tvm
 from tvm import relax
 
 from .. import compat
+from ..compat import op_name
 from ..frontend.spelling import (
     affine,
     converted,
@@ -21,7 +22,7 @@ from ..ir.values import HALF_TYPES
 from .graph import shape_of
 from .scatter import expand_slice_scatter
 from .seeds import WHOLE_NORMS, may_hold_norms
-from .stock import op_name, ops_in
+from .stock import ops_in
 
 _NORM_OPERATORS = (*WHOLE_NORMS, "nn.group_norm", "nn.instance_norm")
 Rewrite = Callable[[relax.Call, relax.PyExprMutator], relax.Expr]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ..ir.norm import GLOBAL_RESPONSE_NORM, WRITE
 from ..ir.refusal import Cause, Refusal
 from .cost import added_launches, regrouped, rereads_too_much, trimmed
 from .graph import Node, Region
@@ -12,6 +13,7 @@ from .seeds import Seed, has_unknown_exponent
 _ALONE = {"other_norms": False, "extremes": False}
 _PLAIN = _ALONE | {"views_downstream": False, "views_upstream": False}
 # From the most to the least, for when NormRule declines a region.
+_REACHES_WITH_WRITES = (Reach(writes=True, beside_writes=True), Reach(writes=True))
 _REACHES = (
     Reach(),
     Reach(other_norms=False),
@@ -47,7 +49,8 @@ class Regions:
     def candidates(self, seed: Seed) -> Iterator[Region]:
         """Yield regions that make no cycle, the largest first."""
         seen = []
-        for reach in _REACHES:
+        with_writes = _REACHES_WITH_WRITES if self._around.feeds_write else ()
+        for reach in (*with_writes, *_REACHES):
             grown = Growth(seed, reach, self._around, self._makes_cycle).region
             if reach.upstream and rereads_too_much(grown, seed):
                 reach = replace(reach, upstream=False)
@@ -55,9 +58,18 @@ class Regions:
             region = trimmed(grown, self._is_seed)
             if reach.upstream and reach.views_upstream:
                 region = self._with_copies_taken(region)
+            # What it has copied may have to be read before a write that it waits for.
+            if with_writes and self._makes_cycle(region):
+                continue
             if (region.members, region.copies) not in seen:
                 seen.append((region.members, region.copies))
-                yield region
+                yield replace(region, kind=self._vouched_kind(region))
+
+    def _vouched_kind(self, region: Region) -> str | None:
+        if any(node.is_half_norm for node in region.members):
+            return GLOBAL_RESPONSE_NORM
+        seeds = (self._around.seed_of[node] for node in region.members if self._is_seed(node))
+        return WRITE if all(seed.is_write for seed in seeds) else None
 
     def _is_seed(self, node: Node) -> bool:
         return node in self._around.seed_of
@@ -86,9 +98,16 @@ class Regions:
         for node in gone:
             for operand in node.operands:
                 operand.users = [user for user in operand.users if user is not node]
+        member = next(iter(region.members))
         for node in region.after:
-            node.users.append(next(iter(region.members)))
-        positions = [node.position for node in region.members]
+            node.users.append(member)
+        for write in region.later_writes:
+            write.after = [node for node in write.after if node not in gone] + [member]
+            member.overwritten_by.append(write)
+        for node in (node for node in gone if node.region is None):
+            for write in node.overwritten_by:
+                write.after = [earlier for earlier in write.after if earlier is not node]
+        positions = [node.position for node in region.members | region.later_writes]
         first = self._first_reachable(min(positions))
         last = max(positions)
         while self._spans and self._spans[-1][1] >= first:
@@ -96,13 +115,14 @@ class Regions:
         self._spans.append((first, last))
 
     def _makes_cycle(self, region: Region) -> bool:
-        """Return whether something that the region waits for needs one of its results."""
-        first = self._first_reachable(min(node.position for node in region.members))
+        """Return whether something that the region waits for has to wait for the region."""
+        waiting = region.members | region.later_writes
+        first = self._first_reachable(min(node.position for node in waiting))
         stack = region.after
         seen = set()
         while stack:
             node = stack.pop()
-            if node in region.members:
+            if node in waiting or (node.region and not waiting.isdisjoint(node.region.members)):
                 return True
             unit = node.region or node
             if node.position >= first and unit not in seen:

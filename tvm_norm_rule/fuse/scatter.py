@@ -9,8 +9,8 @@ from tvm import relax, tirx
 from tvm.relax import op
 
 from .. import compat
+from ..compat import op_name
 from .graph import shape_of
-from .stock import op_name
 
 # In one concatenation. A loop of assignments would otherwise make each longer than the last.
 _MOST_PARTS = 8

@@ -1,5 +1,7 @@
 """Finds the operations that a norm cannot do without: from its sums to the scaling of the row.
 
+An assignment in place is a seed too, so that it joins a norm or the work before it.
+
 The search is loose. NormRule's own analysis has the last word on whether a group is a norm.
 """
 
@@ -27,9 +29,13 @@ _NUMERATOR_REACH = 4
 class Seed:
     """What a norm's region grows from."""
 
-    root: Node  # the square root, or the whole operator
+    root: Node  # the square root, the whole operator, or the assignment
     nodes: set[Node]
     extents: Shape  # of the tensor that is normalised
+
+    @property
+    def is_write(self) -> bool:
+        return self.root.assigns_to is not None
 
     @cached_property
     def size(self) -> int:
@@ -82,6 +88,8 @@ def find_seeds(nodes: list[Node]) -> list[Seed]:
 
 
 def _seeds_at(root: Node) -> list[Seed]:
+    if root.assigns_to is not None:
+        return [Seed(root, {root}, ())]
     if root.op in WHOLE_NORMS:
         known = all(shape_of(arg) is not None for arg in root.binding.value.args)
         return [Seed(root, {root}, root.extents)] if known and root.extents is not None else []

@@ -6,13 +6,7 @@ import tvm
 from tvm import relax
 
 from .. import compat
-from ..compat import OPAQUE
-
-
-def op_name(expr: relax.Expr) -> str:
-    """Return the operator that `expr` calls, such as "add" or "nn.rms_norm", or else ""."""
-    is_op = isinstance(expr, relax.Call) and isinstance(expr.op, tvm.ir.Op)
-    return expr.op.name.removeprefix("relax.") if is_op else ""
+from ..compat import OPAQUE, TIR_CALLS, op_name
 
 
 def ops_in(func: relax.Function) -> set[str]:
@@ -38,6 +32,7 @@ class StockFusion:
     def __init__(self, mod: tvm.IRModule) -> None:
         self.pattern: dict[relax.Var, int] = {}
         self.kernel: dict[relax.Var, object] = {}
+        self.mod = mod
         self._tagged: dict[str, relax.Var] = {}
         # No name in the module begins with it, so no tag is one of them.
         self._prefix = "tag"
@@ -78,7 +73,7 @@ class StockFusion:
         for binding in block.bindings:
             call = binding.value
             tag = compat.name_of(binding.var)
-            is_call = isinstance(binding, relax.VarBinding) and op_name(call) == "call_tir"
+            is_call = isinstance(binding, relax.VarBinding) and op_name(call) in TIR_CALLS
             if is_call and tag in self._tagged:
                 callee = mod[call.args[0]]
                 self.pattern[self._tagged[tag]] = int(callee.attrs.get(compat.OP_PATTERN, OPAQUE))
@@ -94,7 +89,7 @@ class StockFusion:
         is_group = bool(func.attrs.get(compat.PRIMITIVE))
 
         def visit(expr: relax.Expr) -> None:
-            if op_name(expr) == "call_tir" and (tag := expr.args[0].name_hint) in self._tagged:
+            if op_name(expr) in TIR_CALLS and (tag := expr.args[0].name_hint) in self._tagged:
                 self.kernel[self._tagged[tag]] = name if is_group else tag
 
         relax.analysis.post_order_visit(func, visit)

@@ -14,7 +14,10 @@ from .norm import Output, Part
 
 @dataclass(frozen=True)
 class Pair:
-    """An input and an output of the same size in bytes, so that one tensor could be both."""
+    """An input and an output of the same size in bytes, so that one tensor could be both.
+
+    They are one buffer if the function updates that in place.
+    """
 
     source: Buffer
     result: Buffer
@@ -40,13 +43,15 @@ def pairs_in(parts: Sequence[Part]) -> Iterator[Pair]:
 
 
 def updates_row_value(part: Part) -> bool:
-    """Return whether a value for each row could be stored over the one that it is made from."""
-    return any(
-        _is_same_place(load.access, output.access) and _bytes(load.access) == _bytes(output.access)
-        for output in part.outputs
-        if not output.per_column
-        for load in _loads_of(output)
-    )
+    """Return whether a value for each row could be stored over one that the row's threads load."""
+
+    def overwrites(output: Output, load: Load) -> bool:
+        is_same_size = _bytes(load.access) == _bytes(output.access)
+        is_related = load.access.buffer.same_as(output.access.buffer) or load in _loads_of(output)
+        return is_same_size and is_related and _is_same_place(load.access, output.access)
+
+    row_outputs = (output for output in part.outputs if not output.per_column)
+    return any(overwrites(output, load) for output in row_outputs for load in part.loads)
 
 
 def tensor_kind(access: Access) -> tuple[Index, int, str]:

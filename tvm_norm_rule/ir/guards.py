@@ -22,7 +22,8 @@ def load_guards(part: Part) -> dict[Load, Guard]:
     """Return the guard of each load, by passing each value's guard on to its operands."""
     needed_where: dict[Value, set[Clause]] = defaultdict(set)
     for output in part.outputs:
-        needed_where[output.value].add(frozenset(output.guard))
+        for operand in output.operands:
+            needed_where[operand].add(frozenset(output.guard))
     guards = {}
     for value in reversed(part.values):
         clauses = needed_where[value]
@@ -38,6 +39,12 @@ def load_guards(part: Part) -> dict[Load, Guard]:
 
 def guard_of(output: Output) -> Guard:
     return frozenset([frozenset(output.guard)])
+
+
+def row_guard_of(output: Output) -> Guard:
+    """Return the guard under which some column of the row may be stored."""
+    tests = (test for test in output.guard if not any(axis.is_column for axis in test.axes))
+    return frozenset([frozenset(tests)])
 
 
 def specialised(guard: Guard, point: Substitution) -> Guard:

@@ -15,9 +15,12 @@ Number = TypeVar("Number", Index, Expr)
 NORM_ATTRIBUTE = "tvm_norm_rule.plan"
 # The positions of a function's parameters that no kernel writes, such as a model's weights.
 CONSTANTS_ATTRIBUTE = "tvm_norm_rule.constants"
-# Marks the statistic or the scaling of a global response norm, which cannot be one kernel. Neither
-# is a norm by itself, so FuseNorms vouches for them.
-HALF_ATTRIBUTE = "tvm_norm_rule.half_of_norm"
+# Names the kind of a function that is no norm by itself, and that FuseNorms vouches for.
+KIND_ATTRIBUTE = "tvm_norm_rule.kind"
+# The statistic or the scaling of such a norm, which cannot be one kernel.
+GLOBAL_RESPONSE_NORM = "global_response_norm"
+# Writes in place with the element-wise work before them, as where keys are rotated but not normed.
+WRITE = "write"
 
 # The axes of `Part.tiled`. A thread's vector has several columns, and may have several rows.
 ROW_OF_VECTORS = "tile_row"
@@ -61,11 +64,26 @@ class Strands:
 
 
 @dataclass(frozen=True)
+class Check:
+    """What must hold for a row before it is stored. Otherwise the kernel stops with the message."""
+
+    condition: Value
+    message: str
+
+
+@dataclass(frozen=True)
 class Output:
     access: Access
     value: Value
     guard: tuple[Predicate, ...]  # it is stored where all of these hold
     per_column: bool  # if not, it is stored once for the row
+    checks: tuple[Check, ...] = ()
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        """Its value, and all else that must be known before it is stored."""
+        conditions = (check.condition for check in self.checks)
+        return (self.value, *self.access.offset.lookups, *conditions)
 
 
 @dataclass(frozen=True)
@@ -100,7 +118,7 @@ class Part:
     @cached_property
     def values(self) -> list[Value]:
         """All that its outputs need, each behind its operands."""
-        return ancestry(output.value for output in self.outputs)
+        return ancestry(value for output in self.outputs for value in output.operands)
 
     @cached_property
     def loads(self) -> list[Load]:

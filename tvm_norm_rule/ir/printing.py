@@ -19,6 +19,7 @@ _INFIX = {
     Op.LE: ("<=", 1),
     Op.GT: (">", 1),
     Op.GE: (">=", 1),
+    Op.AND: ("and", 0),
 }
 _TIGHTEST = 4
 _REDUCERS = {Op.ADD: "sum", Op.MAX: "row_max", Op.MIN: "row_min"}
@@ -54,7 +55,7 @@ class _PartPrinter:
     def lines(self) -> list[str]:
         part = self._part
         uses = Counter(arg for value in part.values for arg in value.args)
-        uses.update(output.value for output in part.outputs)
+        uses.update(value for output in part.outputs for value in output.operands)
 
         body = []
         for value in part.values:
@@ -63,6 +64,8 @@ class _PartPrinter:
                 name = f"t{len(self._value_names)}"
                 body.append(f"{name} = {self._expression(value)}")
                 self._value_names[value] = name
+        conditions = (check.condition for output in part.outputs for check in output.checks)
+        body += [f"assert {self._expression(each)}" for each in dict.fromkeys(conditions)]
         for output in part.outputs:
             store = f"{self._element(output.access)} = {self._expression(output.value)}"
             tests = " and ".join(self._index(test.index) for test in output.guard)

@@ -168,7 +168,8 @@ class Copier:
             access = self.access(output.access)
             value = self.value(output.value)
             guard = tuple(test.predicate for test in tests if test.predicate)
-            copies.append(replace(output, access=access, value=value, guard=guard))
+            checks = tuple(replace(c, condition=self.value(c.condition)) for c in output.checks)
+            copies.append(replace(output, access=access, value=value, guard=guard, checks=checks))
         return tuple(copies)
 
     def _copy(self, value: Value) -> Value:

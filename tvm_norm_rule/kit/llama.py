@@ -8,8 +8,8 @@ import tvm
 from tvm import relax
 
 from .. import nvrtc
+from ..compat import op_name
 from ..frontend.torch_import import from_exported_program
-from ..fuse.stock import op_name
 from ..pipeline import get_pipeline
 from ..profile.compiling.builder import HOST, Builder
 from ..profile.records import STOCK, Argument, Invocation, Kernel, Profile, Variant

@@ -7,9 +7,9 @@ import tvm
 from tvm import relax, tirx
 
 from .. import compat
-from ..compat import GLOBAL_SYMBOL, NUM_INPUT
-from ..fuse.stock import op_name
+from ..compat import GLOBAL_SYMBOL, NUM_INPUT, TIR_CALLS, op_name
 from ..ir.norm import CONSTANTS_ATTRIBUTE
+from ..writes.order import written_by
 
 # An expression that is bound to nothing else, and then the fields taken out of it.
 Origin = tuple[Any, ...]
@@ -20,7 +20,8 @@ class MarkConstants:
     """Marks a parameter if every call passes it a Relax constant or a weight.
 
     The weights are a public function's parameters from `num_input` on, as elsewhere in Relax.
-    A function that the module itself calls has none, as it may be passed a kernel's result.
+    A function that the module itself calls has none, as it may be passed a kernel's result,
+    unless it lists them in the attribute that this pass gives to kernels.
     """
 
     def transform_module(self, mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
@@ -60,9 +61,12 @@ def _uses(func: relax.Function, is_entry: bool) -> Iterator[tuple[tvm.ir.GlobalV
 
     has_weights = is_entry and GLOBAL_SYMBOL in func.attrs and NUM_INPUT in func.attrs
     weights = set(func.params[int(func.attrs[NUM_INPUT]) :]) if has_weights else set()
-    # Any other call may write to what it is given.
-    others = (call for call in calls if op_name(call) != "call_tir")
-    exposed = {o for call in others for arg in (call.op, *call.args) for o in origins(arg)}
+    weights |= {func.params[int(at)] for at in func.attrs.get(CONSTANTS_ATTRIBUTE, ())}
+
+    def may_be_written(call: relax.Call) -> list[relax.Expr]:
+        return written_by(call) if op_name(call) in TIR_CALLS else [call.op, *call.args]
+
+    exposed = {origin for call in calls for arg in may_be_written(call) for origin in origins(arg)}
 
     def is_constant(arg: relax.Expr) -> bool:
         return isinstance(compat.type_of(arg), compat.TensorType) and all(
@@ -72,6 +76,6 @@ def _uses(func: relax.Function, is_entry: bool) -> Iterator[tuple[tvm.ir.GlobalV
         )
 
     yield from ((name, set()) for name, *_ in exposed if isinstance(name, tvm.ir.GlobalVar))
-    for call in (call for call in calls if op_name(call) == "call_tir"):
+    for call in (call for call in calls if op_name(call) in TIR_CALLS):
         args = call.args[1].fields if isinstance(call.args[1], relax.Tuple) else ()
         yield call.args[0], {at for at, arg in enumerate(args) if is_constant(arg)}

@@ -6,8 +6,8 @@ import tvm
 from tvm import relax, te, tirx, topi
 
 from .. import compat
+from ..compat import op_name
 from ..fuse.graph import shape_of
-from ..fuse.stock import op_name
 
 _GEMV_OUTPUTS_A_BLOCK = 16
 

@@ -90,11 +90,17 @@ def _for_each_width(
     together = [side_by_side(whole, device, request)] if whole else []
     plans = [Plan.of(kind, task.layout) for launch in together for task in launch.tasks]
     general = [Specialisation((), tuple(together))]
+    unplanned = general[0]
     for tiling in reversed(long):
         rows = LongRows(tiling, device, request)
         ways = rows.ways(has_alternatives=is_best and len(parts) == 1)
         plans.insert(0, _plan_of_slices(kind, rows, ways))
         general = [way.followed_by(rest) for way in ways for rest in general]
+        unplanned = (rows.without_workspace() if ways[-1].workspaces else ways[-1]).followed_by(
+            unplanned
+        )
+    if general[-1].workspaces:  # those run only where Relax provides the memory
+        general.append(unplanned)
 
     plan = replace(plans[0], others=tuple(plans[1:]), kept_up_to=max(short, default=0))
     return plan, [*short.values(), *general]

@@ -102,6 +102,13 @@ class LongRows:
                 ways.append(replace(way(), conditions=(condition,)))
         return [*ways, self._merged_apart()]
 
+    def without_workspace(self) -> Specialisation:
+        """Return a way that is right for every size, and in which one block has all of a row."""
+        is_short_merge = predicate(-self.slices + self._most_merged_slices) == 1
+        if is_short_merge and any(total.reduces_row for total in self.tiling.part.reductions):
+            return self._walked()
+        return Specialisation((), (Launch((alone(self.tiling, self._device, self._request),)),))
+
     @cached_property
     def layout(self) -> Layout:
         """The layout of the last pass over a slice. All have the same threads."""

@@ -34,7 +34,7 @@ class Plan:
     Given to `NormRule`, it asks for what its `label` names, and its other fields are decided anew.
     """
 
-    kind: str  # "rms_norm", "layer_norm", or "global_response_norm" for either half of one
+    kind: str  # "rms_norm", "layer_norm", "global_response_norm" for either half of one, or "write"
     width: int | None  # None if it is known only at run time
     vector: int  # neighbouring elements of a row that a thread handles together
     threads_per_row: int

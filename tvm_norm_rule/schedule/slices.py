@@ -46,7 +46,8 @@ def can_slice(part: Part) -> bool:
         return False
     # The statistics are computed for every row, so their loads must be in bounds for each.
     statistics = [value for value in part.values if _is_statistic(value)]
-    stored = [replace(part.outputs[0], value=value, guard=()) for value in statistics]
+    nowhere = replace(part.outputs[0].access, offset=ZERO)
+    stored = [Output(nowhere, value, (), per_column=False) for value in statistics]
     return load_guards(replace(part, outputs=(*part.outputs, *stored))) == load_guards(part)
 
 
@@ -109,7 +110,7 @@ class _Slicer:
 
         self._reads = _reads_of_row(part)
         self._workspaces: dict[Buffer, Index] = {}
-        self._buffers: dict[tuple[Value, str], Buffer] = {}
+        self._places: dict[tuple[Value, str], tuple[Buffer, Index]] = {}  # and where each starts
         merges = max(self._reads.values(), default=0)
         # Merge k stands between the parts k and k + 1 over slices.
         self._merges = [_Draft(Copier({}, self._merged), []) for _ in range(merges)]
@@ -220,16 +221,28 @@ class _Slicer:
             rows = Index.of(self._scopes.rows_per_block)
             row %= rows
         size = rows * each
-        is_new = (value, name) not in self._buffers
-        if is_new:
-            scope, shape = ("shared", (size.constant,)) if shared else ("global", (1,))
-            buffer = tirx.decl_buffer(shape, value.dtype, name, scope=scope, layout=None)
-            self._buffers[value, name] = buffer
-            self._workspaces |= {} if shared else {buffer: size}
-        access = Access(self._buffers[value, name], row * each + at, ZERO, size)
+        is_new = (value, name) not in self._places
+        if is_new and shared:
+            buffer = tirx.decl_buffer(
+                (size.constant,), value.dtype, name, scope="shared", layout=None
+            )
+            self._places[value, name] = buffer, ZERO
+        elif is_new:
+            self._places[value, name] = self._reserve(value.dtype, size)
+        buffer, start = self._places[value, name]
+        access = Access(buffer, start + row * each + at, start, size)
         if is_new:
             draft.outputs.append(Output(access, value, (), per_column=False))
         return access
+
+    def _reserve(self, dtype: str, size: Index) -> tuple[Buffer, Index]:
+        """Add so many elements to the one workspace of that type, and return where they start."""
+        buffer = next((each for each in self._workspaces if each.dtype == dtype), None)
+        if buffer is None:
+            buffer = tirx.decl_buffer((1,), dtype, "workspace", layout=None)
+        start = self._workspaces.get(buffer, ZERO)
+        self._workspaces[buffer] = start + size
+        return buffer, start
 
 
 def _wide(dtype: str) -> str:

@@ -166,7 +166,7 @@ def _channels_last_groups(part: Part, access: Access) -> Tiling | None:
 def _allows_strands(part: Part) -> bool:
     """Return whether no row looks up an index, and its partial sums fit in shared memory."""
     sums_in_64_bits = any(total.dtype == "float64" for total in part.reductions)
-    return not sums_in_64_bits and not any(map(_looks_up, part.values))
+    return not sums_in_64_bits and not _has_lookups(part)
 
 
 def _run_digit(access: Access, part: Part) -> _Digit | None:
@@ -266,9 +266,14 @@ def _across(part: Part, access: Access, row: Axis, vector: int) -> Tiling:
     """Make `row` the innermost, and give a thread as many of its rows as are always contiguous."""
     part = _with_innermost(part, row)
     # The rows of one thread share their accesses, so they cannot each look up an index.
-    most = 1 if any(map(_looks_up, part.values)) else full_vector(part)
+    most = 1 if _has_lookups(part) else full_vector(part)
     rows = next(count for count in (8, 4, 2, 1) if count <= most and _has_runs(part, access, count))
     return Tiling(part, vector, rows, access)
+
+
+def _has_lookups(part: Part) -> bool:
+    stores_at_lookup = any(output.access.offset.lookups for output in part.outputs)
+    return stores_at_lookup or any(map(_looks_up, part.values))
 
 
 def _looks_up(value: Value) -> bool:

@@ -337,7 +337,15 @@ class Block {
     if ((op == "bar" || op == "barrier") && i.words[1] == "sync")
       return step.kind = Step::kBarrier, step;
     if (op == "shfl" || op == "wmma" || op == "activemask") step.kind = Step::kWarpWide;
-    if (op == "ld" || op == "st") {
+    if (op == "st" && i.has("param")) {
+      step.run = [this, value = i[1]](Register* r, Mask m) {
+        call_arguments_.push_back(r[value][__builtin_ctz(m)]);
+      };
+    } else if (op == "call" && i.label == "__assertfail") {
+      step.run = [this](Register*, Mask) {
+        throw Fault(string("assertion failed: ") + reinterpret_cast<char*>(call_arguments_.at(0)));
+      };
+    } else if (op == "ld" || op == "st") {
       int bits = BitsOf(type) * (type[0] == 's' ? -1 : 1);
       step.run = bits == 8    ? Transfer<uint8_t>(i)  : bits == -8  ? Transfer<int8_t>(i)
                  : bits == 16 ? Transfer<uint16_t>(i) : bits == -16 ? Transfer<int16_t>(i)
@@ -378,6 +386,7 @@ class Block {
   std::vector<Warp> warps_;
   std::vector<Step> steps_;
   std::vector<Touch> reads_, writes_;  // of shared memory, since the last barrier
+  std::vector<uint64_t> call_arguments_;  // of the first lane; no call returns
   Warp* warp_ = nullptr;
   bool has_waited_ = false;
 };

@@ -163,7 +163,8 @@ class Reader {
     std::istringstream opcode(Next());
     for (string word; getline(opcode, word, '.');) instruction.words.push_back(word);
     if (instruction.words[0] == "bra") instruction.label = Next();
-    if (instruction.words[0] == "call") while (Peek() != ";") ++at_;
+    if (instruction.words[0] == "call")
+      for (instruction.label = Peek(); Peek() != ";";) ++at_;
     while (!Take(";")) instruction.operands.push_back(ReadOperand()), Take(",");
     kernel_->code.push_back(instruction);
   }

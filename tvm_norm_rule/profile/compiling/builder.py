@@ -16,6 +16,7 @@ from tvm.s_tir import dlight as dl
 from tvm.target import Target
 
 from ... import compat, nvrtc, sass
+from ...codegen.workspaces import with_spread_rows
 from ...pipeline import stock_scheduling
 from ...rule import NormRule
 from ..interrupt import stop_if_interrupted
@@ -89,7 +90,8 @@ class Builder:
         except Exception:
             stop_if_interrupted()
             return None
-        return launches_in(mod["main"], arguments) or [Launch("main_kernel", None)]
+        func = with_spread_rows(mod["main"])
+        return launches_in(func, arguments) or [Launch("main_kernel", None)]
 
     def variant(
         self,
@@ -182,7 +184,9 @@ class Builder:
         if target.kind.name == "cuda" and not insist:
             passes += schedule or stock_scheduling(target, falls_through=False)
         with target, nvrtc.compiling_for(str(self.arch)), quick_parsing():
-            return tvm.tirx.build(tvm.transform.Sequential(passes)(mod), target)
+            mod = tvm.transform.Sequential(passes)(mod)
+            # These are the launches that a model gets. Timing has one stream, and warms up first.
+            return tvm.tirx.build(tvm.IRModule({"main": with_spread_rows(mod["main"])}), target)
 
     def _source(self, library: str) -> str:
         return str(self.libraries[library].imports[0].inspect_source("cuda"))

@@ -10,7 +10,7 @@ from tvm import relax, tirx
 from tvm.s_tir.dlight.base import get_bytes
 
 from ... import compat
-from ...fuse.stock import op_name
+from ...compat import op_name
 from ..records import Argument, ProfileError
 from .places import place_of
 from .traffic import inlined

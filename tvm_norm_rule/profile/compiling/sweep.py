@@ -10,8 +10,8 @@ from tvm import relax, te, tirx, topi
 from tvm.s_tir import dlight as dl
 
 from ... import compat
+from ...compat import op_name
 from ...fuse import fuse_norms
-from ...fuse.stock import op_name
 from ...ir.norm import CONSTANTS_ATTRIBUTE
 from ...rule import NormRule, candidate_plans, dependent_launch_lack
 from ..grid import CHAIN, CHAIN_ENDS, EPS, PIXELS, ROW_OPS

@@ -122,7 +122,7 @@ def _reach(
     """Return what an access with these indices can touch in a tensor of this shape."""
     bounds = map(analyzer.const_int_bound, indices)
     box = [range(max(b.min_value, 0), min(b.max_value + 1, size)) for b, size in zip(bounds, shape)]
-    loops = [set(filter(_is_number, undefined_vars(index))) - set(fixed) for index in indices]
+    loops = [set(filter(compat.is_number, undefined_vars(i))) - set(fixed) for i in indices]
 
     def places(dimensions: list[int]) -> int:
         # Dimensions reach no more than their area, nor than their loops have steps.
@@ -134,11 +134,6 @@ def _reach(
         _Side(_key(index, steps), box[at], places([at])) for at, index in enumerate(indices)
     )
     return _Reach(sides, math.prod(map(places, _moving_together(loops))))
-
-
-def _is_number(var: tirx.Var) -> bool:
-    """A lookup's variables include its tensor, or in TVM 0.25 the pointer to that."""
-    return not compat.is_buffer(var) and compat.dtype_of(var) != "handle"
 
 
 def _key(index: Expr, steps: dict[tirx.Var, int]) -> Hashable:
