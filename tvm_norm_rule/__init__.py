@@ -8,6 +8,7 @@ from ._moved import MovedModules
 
 if TYPE_CHECKING:
     from .compiler import compile
+    from .decoder import from_transformers
     from .frontend.onnx_import import from_onnx
     from .frontend.torch_import import from_exported_program, torch_convert_map
     from .fuse import FuseNorms
@@ -31,6 +32,7 @@ __all__ = [
     "explain_module",
     "from_exported_program",
     "from_onnx",
+    "from_transformers",
     "get_pipeline",
     "torch_convert_map",
 ]
@@ -47,6 +49,7 @@ _MODULE_OF = {
     "explain_module": "pipeline",
     "from_exported_program": "frontend.torch_import",
     "from_onnx": "frontend.onnx_import",
+    "from_transformers": "decoder",
     "get_pipeline": "pipeline",
     "torch_convert_map": "frontend.torch_import",
 }

@@ -50,8 +50,11 @@ ShapeType = _first("relax.ShapeStructInfo", "relax.ShapeType")
 # Attributes of a PrimFunc.
 GLOBAL_SYMBOL = "global_symbol"  # also of a Relax function; only a public one has it
 IS_SCHEDULED = "tirx.is_scheduled"
+IS_HOST_FUNCTION = "tirx.is_host_func"
 OP_PATTERN = "op_pattern"
 BROADCAST, OPAQUE = 1, 8  # two of its values, from OpPatternKind
+# Those of a kernel that is written out in TIR, and that FuseOps is to leave by itself.
+KERNEL_ATTRIBUTES = {"s_tir": True, "tirx.noalias": True, OP_PATTERN: OPAQUE}
 LAUNCH_ATTRIBUTE = "tirx.kernel_launch_params"
 DEPENDENT_LAUNCH = "tirx.use_programtic_dependent_launch"  # one of its values, as TVM spells it
 # Attributes of a Relax function.
@@ -188,6 +191,13 @@ def is_number(var: tirx.Var) -> bool:
 def prim_func(params: Sequence[Any], body: tirx.Stmt, attrs: Any = None) -> tirx.PrimFunc:
     """Return a function of these buffers and numbers."""
     return tirx.PrimFunc(list(params), body, attrs=attrs)
+
+
+def scheduled_kernel(params: Sequence[Any], body: tirx.Stmt) -> tirx.PrimFunc:
+    """Return a function that neither FuseOps nor a schedule rule changes."""
+    if not isinstance(body, SBlockRealize):  # RewriteDataflowReshape insists on a root block
+        body = SBlockRealize([], True, SBlock([], [], [], "root", body))
+    return prim_func(params, body).with_attr({**KERNEL_ATTRIBUTES, IS_SCHEDULED: True})
 
 
 def params_of(func: tirx.PrimFunc) -> list[Any]:

@@ -6,13 +6,16 @@ from collections.abc import Callable, Iterable
 import tvm
 from tvm import relax
 from tvm.ir.transform import Pass
+from tvm.relax.backend.cpu_generic import pipeline as cpu_passes
 from tvm.relax.backend.cuda import pipeline as cuda_passes
 from tvm.target import Target
 
 from .compat import LEGALIZER
 from .ir.refusal import Refusal
 from .lowering import kernel_passes, operator_passes, scheduling_passes
+from .passes.allocations import RoundDynamicAllocations
 from .passes.fall_through import falling_through
+from .passes.graphs import capturing_graphs, planning_for_graphs
 from .passes.scalar_parameters import PassScalarsAsShapes
 from .passes.weights import ReadWeightsInPlace
 from .rule import NormRule
@@ -25,6 +28,8 @@ logger = logging.getLogger("tvm_norm_rule")
 _LEGALIZE = "LegalizeOps"
 _FUSE_TIR = "FuseTIR"
 _SCHEDULE = "ApplyDefaultSchedule"
+_CAPTURE = "RewriteCUDAGraph"
+_KILL = "KillAfterLastUse"
 
 
 def get_pipeline(
@@ -38,20 +43,21 @@ def get_pipeline(
         tvm.compile(mod, target, relax_pipeline=get_pipeline(target))
 
     No step transposes a weight. If one of dlight's rules raises, the kernel goes to the next.
+    On CUDA and on the CPU, dynamic sizes share a few buffers.
     It logs what it takes, and a warning with the reason for each norm that it leaves to stock.
     The options are those of `NormRule`.
     """
     target = Target(target)
     rule = NormRule(plan, dependent_launch=dependent_launch)
+    if target.kind.name == "llvm":
+        return _under_target(target, [*_stock_passes(target), *passes_to_executable(target)])
     if target.kind.name != "cuda":
         return relax.get_default_pipeline(target)
     passes = [
         *passes_to_kernels(target, _log),
         *scheduling_passes(rule),
         *stock_scheduling(target),
-        DropKeepAlives(),
-        *cuda_passes.dataflow_lower_passes(target),
-        *cuda_passes.finalize_passes(target),
+        *passes_to_executable(target),
     ]
     return _under_target(target, passes)
 
@@ -89,6 +95,17 @@ def stock_scheduling(target: Target, falls_through: bool = True) -> list[Pass]:
     if falls_through and target.kind.name == "cuda":
         return [falling_through(step.rules) for step in passes]
     return passes
+
+
+def passes_to_executable(target: Target) -> list[Pass]:
+    """Return the passes of `get_pipeline` behind the scheduling."""
+    stock = cuda_passes if target.kind.name == "cuda" else cpu_passes
+    final = _inserted(stock.finalize_passes(target), [RoundDynamicAllocations()], before=_KILL)
+    passes = [DropKeepAlives(), *stock.dataflow_lower_passes(target), *final]
+    if target.kind.name != "cuda":
+        return passes
+    passes = [capturing_graphs() if step.info.name == _CAPTURE else step for step in passes]
+    return [planning_for_graphs(), *passes]
 
 
 def to_kernels(mod: tvm.IRModule, target: Target, passes: list[Pass]) -> tvm.IRModule:

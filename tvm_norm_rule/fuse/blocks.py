@@ -7,7 +7,7 @@ from .. import compat
 from ..compat import IN_PLACE, TIR_CALLS, op_name
 from ..writes.bindings import operands, outermost_bindings, uses_in
 from ..writes.kernels import is_assignment
-from ..writes.order import is_own_memory, isolated, written_by
+from ..writes.order import isolated, own_memory, written_by
 from .seeds import may_hold_norms
 from .stock import ops_in
 
@@ -68,9 +68,8 @@ def _movable_assignments(func: relax.Function, mod: tvm.IRModule) -> dict[relax.
 
     That tensor has no other name, and is not used again but through the assignment's result.
     """
-    values = relax.analysis.get_var2val(func)
     uses_left = uses_in(func)
-    unaliased = {var for var in uses_left if is_own_memory(var, func, values)}
+    unaliased = own_memory(func)
     found = {}
     for binding in outermost_bindings(func):
         call = binding.value

@@ -4,6 +4,7 @@ They build with TVM's own rules, and are opaque to its fusion, which takes each 
 to be written once. FuseNorms can make one a part of a norm's kernel.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -103,8 +104,7 @@ def _function(operands: list[Operand], nests: list[tirx.Stmt]) -> tuple[tirx.Pri
     known |= {loop.loop_var for loop in compat.nodes_in(body, tirx.For)}
     known |= {axis.var for b in compat.nodes_in(body, compat.SBlock) for axis in b.iter_vars}
     sizes = [var for var in dict.fromkeys(used) if compat.is_number(var) and var not in known]
-    attributes = {"s_tir": True, "tirx.noalias": True, compat.OP_PATTERN: compat.OPAQUE}
-    return compat.prim_func([*buffers, *sizes], body).with_attr(attributes), sizes
+    return compat.prim_func([*buffers, *sizes], body).with_attr(compat.KERNEL_ATTRIBUTES), sizes
 
 
 def _copy_nest(source: Operand, result: Buffer) -> tirx.Stmt:
@@ -116,6 +116,8 @@ def _copy_nest(source: Operand, result: Buffer) -> tirx.Stmt:
 
 def _write_nest(write: Write, tensor: Buffer, value: Operand) -> tirx.Stmt:
     analyzer = compat.Analyzer()
+    # Without its numbers, as the layers of a model are to share one kernel.
+    message = "a write to `{}` is out of bounds".format(re.sub(r"\d+", "*", write.name))
 
     def assign(point: Point) -> tirx.Stmt:
         bounds: list[Expr] = []
@@ -123,7 +125,6 @@ def _write_nest(write: Write, tensor: Buffer, value: Operand) -> tirx.Stmt:
         element = value.broadcast_at(point).astype(tensor.dtype)
         if write.accumulates:
             element = tensor[tuple(indices)] + element
-        message = f"a write to `{write.name}` is out of bounds"
         checks = [
             compat.assertion(bound, message, "IndexError")
             for bound in bounds

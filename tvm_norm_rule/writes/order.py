@@ -61,10 +61,11 @@ def isolated(
     """
     uses = uses_in(func)
     values = relax.analysis.get_var2val(func)
+    first_versions = own_memory(func)
 
     def is_unshared(tensor: relax.Expr) -> bool:
         while uses[tensor] == 1:
-            if is_own_memory(tensor, func, values):
+            if tensor in first_versions:
                 return True
             tensor = _earlier_version(tensor, values)
         return False
@@ -83,12 +84,11 @@ def isolated(
     return regrouped(func, is_dataflow)
 
 
-def is_own_memory(tensor: relax.Expr, func: relax.Function, values: Values) -> bool:
-    """Return whether it is a parameter or a view of a constant, and so no other name's alias."""
-    value = values.get(tensor)
-    if op_name(value) == "memory.view":
-        return compat.constant_data(value.args[0]) is not None
-    return any(tensor.same_as(param) for param in func.params)
+def own_memory(func: relax.Function) -> set[relax.Var]:
+    """Return its parameters and its views of constants, which are no other name's alias."""
+    views = (each for each in outermost_bindings(func) if op_name(each.value) == "memory.view")
+    held = (each.var for each in views if compat.constant_data(each.value.args[0]) is not None)
+    return {*func.params, *held}
 
 
 @tvm.transform.module_pass(opt_level=0, name="DropKeepAlives")
