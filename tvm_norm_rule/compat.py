@@ -188,20 +188,15 @@ def is_number(var: tirx.Var) -> bool:
     return not is_buffer(var) and dtype_of(var) != "handle"
 
 
-def prim_func(params: Sequence[Any], body: tirx.Stmt, attrs: Any = None) -> tirx.PrimFunc:
-    """Return a function of these buffers and numbers."""
-    return tirx.PrimFunc(list(params), body, attrs=attrs)
-
-
 def scheduled_kernel(params: Sequence[Any], body: tirx.Stmt) -> tirx.PrimFunc:
     """Return a function that neither FuseOps nor a schedule rule changes."""
     if not isinstance(body, SBlockRealize):  # RewriteDataflowReshape insists on a root block
         body = SBlockRealize([], True, SBlock([], [], [], "root", body))
-    return prim_func(params, body).with_attr({**KERNEL_ATTRIBUTES, IS_SCHEDULED: True})
+    return tirx.PrimFunc(params, body).with_attr({**KERNEL_ATTRIBUTES, IS_SCHEDULED: True})
 
 
 def params_of(func: tirx.PrimFunc) -> list[Any]:
-    """Return its buffers and numbers, as `prim_func` takes them."""
+    """Return its buffers and numbers, as PrimFunc's constructor takes them."""
     pairs = zip(func.params, buffer_params(func))
     return [param if buffer is None else buffer for param, buffer in pairs]
 
@@ -211,7 +206,7 @@ def with_outputs(func: tirx.PrimFunc, outputs: Sequence[Buffer]) -> tirx.PrimFun
     params = params_of(func)
     tensors = [at for at, buffer in enumerate(buffer_params(func)) if buffer is not None]
     end = tensors[-1] + 1 if _passes_sizes_apart() else len(params)
-    return prim_func([*params[:end], *outputs, *params[end:]], func.body, func.attrs)
+    return tirx.PrimFunc([*params[:end], *outputs, *params[end:]], func.body, attrs=func.attrs)
 
 
 def flat_view(buffer: Buffer, size: Expr) -> tuple[Buffer, tirx.Stmt]:

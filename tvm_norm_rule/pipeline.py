@@ -101,7 +101,7 @@ def passes_to_executable(target: Target) -> list[Pass]:
     """Return the passes of `get_pipeline` behind the scheduling."""
     stock = cuda_passes if target.kind.name == "cuda" else cpu_passes
     final = _inserted(stock.finalize_passes(target), [RoundDynamicAllocations()], before=_KILL)
-    passes = [DropKeepAlives(), *stock.dataflow_lower_passes(target), *final]
+    passes: list[Pass] = [DropKeepAlives(), *stock.dataflow_lower_passes(target), *final]
     if target.kind.name != "cuda":
         return passes
     passes = [capturing_graphs() if step.info.name == _CAPTURE else step for step in passes]

@@ -1,4 +1,4 @@
-"""From a decoder of transformers to a module that generates: a cache in place, one graph a token."""
+"""From a decoder of transformers to a module that generates, with one CUDA graph for a token."""
 
 import logging
 from typing import Any

@@ -129,16 +129,17 @@ def _kernel(attention: Attention, slices: int, is_one_query: bool) -> tirx.PrimF
         seen = tirx.min(end, a.window)
         return end - seen + tirx.truncdiv(seen * (of_sequence % slices + offset), slices)
 
+    def length_info(row: Expr, sequence: Expr) -> Expr:
+        """Its rows are the end within the last page, the start within the first, and the sinks."""
+        return (border(sequence, 1), border(sequence, 0), zero)[int(row)]
+
     zero = tirx.const(0, "int32")
     loads = {
         "Q": lambda sequence, head, at: queries[sequence // slices, head, at],
         "pages": lambda _, which, head, key, at: (keys, values)[int(which)][0, head, key, at],
         "page_table_indptr": lambda sequence: sequence,
         "page_table_values": lambda _: zero,
-        # Its rows are the end within the last page, the start within the first, and the sinks.
-        "length_info": lambda row, sequence: (border(sequence, 1), border(sequence, 0), zero)[
-            int(row)
-        ],
+        "length_info": length_info,
         "k_rope_pos_offset": lambda _: zero,
         "q_rope_position": lambda _: zero,
     }

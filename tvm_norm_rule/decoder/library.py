@@ -128,7 +128,7 @@ class _Library:
             builder.emit_func_output(self._flat(logits))
 
     def _add_chunks(self) -> tvm.ir.GlobalVar:
-        """Add the function that reads a prompt from some token on, and calls itself for the rest."""
+        """Add the function that reads a chunk of a prompt, and calls itself for the rest."""
         builder, chunk = self._builder, self._steps.chunk
         prompt, start = _prompt(), tirx.Var("start", "int64")
         tokens = compat.type_of(self._steps.prefill["main"].params[0]).shape[1]
@@ -197,7 +197,7 @@ class _Library:
         first_kernel: tuple[tvm.ir.GlobalVar, list[relax.Expr], list[Expr]],
         attributes: dict[str, Any],
     ) -> tvm.ir.GlobalVar:
-        """Add an imported step, behind the kernel that makes its tokens and positions of `inputs`."""
+        """Add an imported step, behind a kernel that makes tokens and positions of `inputs`."""
         main = self._moved_here(mod)
         made, held = main.params[:_INPUTS], main.params[_INPUTS:]
         kernel, tensors, numbers = first_kernel

@@ -6,7 +6,7 @@ so a soft cap, a sink or a bias shows in the result, under whatever name it has.
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -86,9 +86,8 @@ def _visible(positions: torch.Tensor, context: int, window: int) -> torch.Tensor
 def _by_kernel(module: Any, queries: Any, keys: Any, values: Any, *_: Any, **__: Any) -> tuple:
     found = getattr(module, _FOUND)
     by_token = queries[0].transpose(0, 1)
-    return attention(by_token, keys, values, _positions.get(), found.scale, found.window)[
-        None
-    ], None
+    result = attention(by_token, keys, values, _positions.get(), found.scale, found.window)
+    return result[None], None
 
 
 def _on_trial(module: Any, *args: Any, **options: Any) -> tuple:
@@ -125,7 +124,9 @@ def _tried(
     for magnitude in _TRIED_MAGNITUDES:
         scaled = q * magnitude / (scale * width**0.5)
         plain = attention(scaled[0].transpose(0, 1), k, v, positions, scale, window)
-        result = own and own(module, scaled, k, v, attention_mask.float(), **options)[0][0]
+        result = None
+        with suppress(RuntimeError):  # a bias in 16 bits, say, that does not go with float32
+            result = own and own(module, scaled, k, v, attention_mask.float(), **options)[0][0]
         if result is None or not (result - plain).norm() <= _TOLERANCE * plain.norm():
             names = (
                 name for key, name in _KNOWN_DIFFERENCES.items() if options.get(key) is not None

@@ -70,6 +70,9 @@ class Step(torch.nn.Module):
 class _FixedLayer(StaticLayer):
     """A static cache whose length is the position of the step's first token."""
 
+    keys: Any
+    values: Any
+
     def __init__(self, positions: Any, context: int, tensors: list[Any]) -> None:
         super().__init__(context)
         self.keys, self.values = tensors or (None, None)

@@ -164,9 +164,8 @@ def _sliced_from(view: Node) -> tuple[Node | None, tuple[Step, ...]]:
         split, at = view.args
         args = arguments_of(split)
         sizes = [_value(size) for size in args["split_sizes"]]
-        return args["self"], (
-            ("sliced", args["dim"] % len(_shape(view)), sum(sizes[:at]), 1, sizes[at]),
-        )
+        axis = args["dim"] % len(_shape(view))
+        return args["self"], (("sliced", axis, sum(sizes[:at]), 1, sizes[at]),)
     return None, ()
 
 

@@ -190,9 +190,9 @@ def _size(expr: Any, importer: Any) -> compat.Expr:
         is_tensor = hasattr(known, "shape") and isinstance(value, relax.Var)
         pairs = zip(known.shape, importer.shape_of(value) or ()) if is_tensor else [(known, value)]
         for size, own in pairs:
-            if hasattr(size, "node") and size.node.expr == expr and node.op == "placeholder":
-                return own
-            if hasattr(size, "node") and size.node.expr == expr and not is_tensor:
+            # The shape of a later tensor might be one that only the write itself defines.
+            is_given = node.op == "placeholder" or not is_tensor
+            if is_given and hasattr(size, "node") and size.node.expr == expr:
                 return own
     operations: dict[str, Callable[..., compat.Expr]] = {
         "Add": lambda *terms: sum(terms[1:], terms[0]),

@@ -140,7 +140,7 @@ def _without_receipts(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
     params = [param for param, buffer in pairs if buffer is None or buffer.dtype != _RECEIPT]
     if len(params) == len(kernel.params):
         return kernel
-    return compat.prim_func(params, kernel.body, kernel.attrs)
+    return tirx.PrimFunc(params, kernel.body, attrs=kernel.attrs)
 
 
 def _can_copy(node: Node) -> bool:

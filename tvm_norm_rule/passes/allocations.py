@@ -9,10 +9,11 @@ from tvm import relax, tirx
 from .. import compat
 from ..compat import Expr, op_name
 
-# Up to here a size is rounded to a power of two, so all smaller sizes together take no more than it.
-_LARGEST_DOUBLED_BYTES = 1 << 30
-# Beyond, it is rounded to an eighth of one, which wastes a quarter at most.
-_FINER_BITS = 3
+# From the pool's page to 1 GiB, a size becomes one of these. All smaller ones together take no more.
+_POWERS_OF_TWO = [1 << bits for bits in range(12, 31)]
+# Beyond, it becomes a multiple of an eighth of one of these, which adds a quarter at most.
+_LARGE_POWERS_OF_TWO = [1 << bits for bits in range(31, 39)]
+_STEPS_IN_A_LARGE_POWER = 8
 
 
 @tvm.transform.module_pass(opt_level=0, name="RoundDynamicAllocations")
@@ -41,7 +42,11 @@ class _Rounder(relax.PyExprMutator):
 
 
 def _rounded(size: Expr) -> Expr:
-    one = tirx.const(1, "int64")
-    bits = tirx.ceil(tirx.log2(tirx.max(size, one).astype("float64"))).astype("int64")
-    step = one << tirx.Select(size <= _LARGEST_DOUBLED_BYTES, bits, bits - _FINER_BITS)
-    return (size + step - 1) // step * step
+    """Choose by comparisons, as Relax cannot have a call such as `log2` in a shape."""
+    rounded = size
+    for power in reversed(_POWERS_OF_TWO + _LARGE_POWERS_OF_TWO):
+        limit = tirx.const(power, "int64")
+        step = limit // _STEPS_IN_A_LARGE_POWER
+        within = limit if power in _POWERS_OF_TWO else (size + step - 1) // step * step
+        rounded = tirx.Select(size <= limit, within, rounded)
+    return rounded

@@ -1,4 +1,4 @@
-"""Has a function that asks for it run as a CUDA graph, and keeps the pool's memory out of graphs."""
+"""Runs a function as a CUDA graph if it asks for that, and keeps pooled memory out of graphs."""
 
 import tvm
 from tvm import relax
@@ -15,7 +15,8 @@ def planning_for_graphs() -> Pass:
 
     @tvm.transform.module_pass(opt_level=0, name="PlanWorkspacesOfGraphs")
     def plan(mod: tvm.IRModule, context: PassContext) -> tvm.IRModule:
-        return PlanWorkspaces(of_all_kernels=True)(mod) if _has_graphs(mod, context) else mod
+        of_all_kernels: Pass = PlanWorkspaces(of_all_kernels=True)
+        return of_all_kernels(mod) if _has_graphs(mod, context) else mod
 
     return plan
 

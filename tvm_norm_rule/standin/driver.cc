@@ -25,7 +25,7 @@ constexpr size_t kPoisonedBytes = 1 << 26;
 Memory& memory = *new Memory;
 std::string& fault = *new std::string;  // as on a GPU, every later call fails with it
 std::map<const void*, size_t> shared_limits;
-uint64_t last_blocks, launches, dependent_launches;
+uint64_t last_blocks, launches, dependent_launches, graph_launches, allocations;
 // Counts work, so that whoever sizes a loop by it ends soon. It says nothing about a GPU.
 double ticks;
 CUstream capturing;
@@ -91,6 +91,18 @@ uint64_t standin_launches() { return launches; }
 uint64_t standin_bytes(uint64_t start, bool written) {
   return !memory.count(start) ? 0 : written ? memory[start].written : memory[start].read;
 }
+uint64_t standin_bytes_moved() {
+  uint64_t moved = 0;
+  for (auto& [start, each] : memory) moved += each.read + each.written;
+  return moved;
+}
+uint64_t standin_bytes_held() {
+  uint64_t held = 0;
+  for (auto& [start, each] : memory) held += each.size;
+  return held;
+}
+uint64_t standin_allocations() { return allocations; }
+uint64_t standin_graph_launches() { return graph_launches; }
 uint64_t standin_dependent_launches() { return dependent_launches; }
 uint64_t standin_bytes_read_early(uint64_t start) { return memory.count(start) ? memory[start].read_early : 0; }
 void standin_run_only_last(uint64_t blocks) { last_blocks = blocks; }
@@ -172,7 +184,7 @@ CUresult cuGraphInstantiate(CUgraphExec* copy, CUgraph graph, unsigned long long
 }
 CUresult cuGraphLaunch(CUgraphExec graph, CUstream) {
   CUresult before = Status();
-  Log("graph", As<Graph>(graph).size());
+  Log("graph", As<Graph>(graph).size()), ++graph_launches;
   for (const Launch& launch : As<Graph>(graph)) Execute(launch);
   return before;
 }
@@ -210,7 +222,7 @@ int cudaMalloc(void** pointer, size_t size) {
   if (posix_memalign(pointer, 256, size + 4096)) return cudaErrorMemoryAllocation;
   if (size <= kPoisonedBytes) memset(*pointer, 255, size);
   memory[uint64_t(*pointer)] = {uint64_t(*pointer), size};
-  return cudaSuccess;
+  return ++allocations, cudaSuccess;
 }
 int cudaFree(void* pointer) { return memory.erase(uint64_t(pointer)), free(pointer), Status(); }
 int cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind kind, CUstream stream) {

@@ -104,7 +104,7 @@ def _function(operands: list[Operand], nests: list[tirx.Stmt]) -> tuple[tirx.Pri
     known |= {loop.loop_var for loop in compat.nodes_in(body, tirx.For)}
     known |= {axis.var for b in compat.nodes_in(body, compat.SBlock) for axis in b.iter_vars}
     sizes = [var for var in dict.fromkeys(used) if compat.is_number(var) and var not in known]
-    return compat.prim_func([*buffers, *sizes], body).with_attr(compat.KERNEL_ATTRIBUTES), sizes
+    return tirx.PrimFunc([*buffers, *sizes], body).with_attr(compat.KERNEL_ATTRIBUTES), sizes
 
 
 def _copy_nest(source: Operand, result: Buffer) -> tirx.Stmt:

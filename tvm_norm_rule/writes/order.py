@@ -5,6 +5,7 @@ a dataflow block its fusion moves reads across it. A binding outside such blocks
 """
 
 from collections.abc import Container, Mapping
+from typing import Any
 
 import tvm
 from tvm import relax
@@ -121,7 +122,7 @@ def _may_write(value: relax.Expr, mod: tvm.IRModule) -> bool:
 
 def _earlier_version(tensor: relax.Expr, values: Values) -> relax.Expr | None:
     """Return the tensor that was written to give this one, if it is the result of a write."""
-    value = values.get(tensor)
+    value: Any = values.get(tensor)
     at = 0
     if isinstance(value, relax.TupleGetItem):
         value, at = values.get(value.tuple_value), value.index
