@@ -126,7 +126,7 @@ def row(model_type):
     return [norms or "none", left, *launches]
 
 
-def rows(model_types):
+def rows(row, model_types):
     """Give each model a process of its own, as TVM keeps the memory that it has used."""
     cores, found = len(os.sched_getaffinity(0)), {}
     with multiprocessing.get_context("fork").Pool(cores, maxtasksperchild=1) as pool:
@@ -146,7 +146,7 @@ if __name__ == "__main__":
     huggingface_hub.constants.HF_HUB_OFFLINE = True  # some configs would fetch their backbone's
     torch.set_num_threads(1)
     torch.export.export(torch.nn.Identity(), (torch.ones(1),))  # so that its imports precede a fork
-    found = rows(sys.argv[1:] or sorted(MODEL_MAPPING_NAMES))
+    found = rows(row, sys.argv[1:] or sorted(MODEL_MAPPING_NAMES))
     lowered = {name: cells for name, cells in found.items() if isinstance(cells, list)}
     refused = {name: cause for name, cause in found.items() if isinstance(cause, str)}
     versions = f"torch {torch.__version__}, transformers {transformers.__version__}"

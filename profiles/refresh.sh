@@ -20,9 +20,10 @@ profile cpu-norms --replay build/quick --peers
 report=$(python examples/compile_time.py)
 echo "$report" > profiles/compile-time.md
 
-# It takes about an hour of one core.
+# Each takes about an hour of one core.
 report=$(python examples/architectures.py)
-echo "$report" > profiles/architectures.md
+decoders=$(python -m tvm_norm_rule.standin python examples/decoders.py)
+printf '%s\n\n%s\n' "$report" "$decoders" > profiles/architectures.md
 
 # Its first five rows need mlc-llm.
 report=$(python examples/launches.py)

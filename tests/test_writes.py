@@ -96,9 +96,9 @@ def test_a_write_touches_only_its_rows(pipeline):
         assert moved == [0, KV_HEADS * WIDTH * 2]
 
 
-def test_the_writing_kernel_waits_for_memory_once_and_spills_nothing():
+def test_the_position_is_loaded_with_the_row_and_nothing_spills():
     target = cuda_target("sm_90")
-    (func,) = prim_funcs(to_kernels(attention_front(1), target, passes_to_kernels(target)))
+    (func,) = prim_funcs(to_kernels(attention_front("n"), target, passes_to_kernels(target)))
     code = Kernel(scheduled(func, target), target).compile()
     assert (code.round_trips, code.counts.spill_bytes) == (1, 0)
 

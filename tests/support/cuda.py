@@ -63,7 +63,8 @@ class Kernel:
 
         with nvrtc.compiling_for(self._arch, cubin):
             mod = tvm.IRModule({"main": func.with_attr("global_symbol", "main")})
-            self.function = tvm.tirx.build(mod, target)["main"]
+            self.library = tvm.tirx.build(mod, target)
+            self.function = self.library["main"]
 
     def compile(self):
         return nvrtc.compile_cuda(self.source, self._arch)

@@ -97,16 +97,19 @@ class _Library:
 
     def _add_load(self) -> None:
         builder = self._builder
+        # Before it copies any, the VM checks each parameter, and names one that does not fit.
+        params = [relax.Var(name, self._types[name]) for name in self._weights]
+        with builder.function("_copy_weights", params, pure=False):
+            progress, tensors = self._state()
+            for name, param in zip(self._weights, params):
+                builder.emit(_packed(_COPY, param, tensors[name]))
+            builder.emit(self._set_position(progress, compat.prim_value(bookkeeping.NO_TEXT)))
+            copy = builder.emit_func_output(relax.ShapeExpr([]))
+
         weights = relax.Var("weights", relax.ObjectType())
         with builder.function("load", [weights], pure=False):
-            progress, tensors = self._state()
-            builder.emit(self._set_position(progress, compat.prim_value(bookkeeping.NOT_LOADED)))
-            for name in self._weights:
-                key = relax.utils.convert_to_expr(name)
-                given = builder.emit(_packed("ffi.MapGetItem", weights, key))
-                given = builder.match_cast(given, self._types[name], name)
-                builder.emit(_packed(_COPY, given, tensors[name]))
-            builder.emit(self._set_position(progress, compat.prim_value(bookkeeping.NO_TEXT)))
+            given = (_item(weights, name, self._types[name]) for name in self._weights)
+            builder.emit(copy(*given))
             builder.emit_func_output(relax.Tuple([]))
 
     def _add_prefill(self) -> None:
@@ -260,6 +263,10 @@ def _progress_type() -> Any:
 
 def _prompt() -> relax.Var:
     return relax.Var("tokens", compat.TensorType([tirx.Var("length", "int64")], "int64"))
+
+
+def _item(mapping: relax.Var, key: str, kind: Any) -> relax.Call:
+    return _packed("ffi.MapGetItemOrMissing", mapping, relax.utils.convert_to_expr(key), kind=kind)
 
 
 def _on_cpu(tensor: relax.Var) -> relax.Call:

@@ -228,6 +228,7 @@ int cudaFree(void* pointer) { return memory.erase(uint64_t(pointer)), free(point
 int cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind kind, CUstream stream) {
   if (capturing && stream == capturing) return cudaErrorStreamCaptureUnsupported;
   if (kind == cudaMemcpyDeviceToDevice) Log("copy", size);
+  if (kind == cudaMemcpyHostToDevice && memory.count(uint64_t(to))) memory[uint64_t(to)].has_result = false;
   return memcpy(to, from, size), Status();
 }
 int cudaStreamSynchronize(CUstream stream) {

@@ -209,11 +209,13 @@ class Block {
     if (outside) throw Fault("access out of bounds");
     if (Mask early = lanes & warp_->early; early && allocation) {
       if (is_write) throw Fault("a store before the wait of a dependent launch");
-      if (allocation->written) throw Fault("a load of a kernel's result before the wait");
+      if (allocation->has_result) throw Fault("a load of a kernel's result before the wait");
       allocation->read_early += size * __builtin_popcount(early);
     }
-    if (allocation)
+    if (allocation) {
       (is_write ? allocation->written : allocation->read) += size * __builtin_popcount(lanes);
+      allocation->has_result |= is_write;
+    }
     return at;
   }
 

@@ -2,7 +2,10 @@
 #pragma once
 #include "ptx.h"
 
-struct Allocation { uint64_t start = 0, size = 0, read = 0, written = 0, read_early = 0; };
+struct Allocation {
+  uint64_t start = 0, size = 0, read = 0, written = 0, read_early = 0;
+  bool has_result = false;  // a kernel has written it since the host last did
+};
 using Memory = std::map<uint64_t, Allocation>;  // by start
 
 struct Launch {
