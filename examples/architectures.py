@@ -20,7 +20,8 @@ from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 from tvm import relax
 
 from tvm_norm_rule import __version__, explain, from_exported_program
-from tvm_norm_rule.profile.compiling.calls import walk, with_reshapes_as_views
+from tvm_norm_rule.profile.compiling.calls import walk
+from tvm_norm_rule.profile.compiling.views import with_reshapes_as_views
 from tvm_norm_rule.profile.models.model import from_module
 
 TARGET = tvm.target.Target({"kind": "cuda", "arch": "sm_90", "max_shared_memory_per_block": 49152})
@@ -95,7 +96,7 @@ class Step(torch.nn.Module):
 
 
 def calls_of(lowered):
-    return walk(with_reshapes_as_views(lowered), "main", {}).calls
+    return walk(with_reshapes_as_views(lowered, TARGET), "main", {}).calls
 
 
 def counts(mod):

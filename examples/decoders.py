@@ -91,7 +91,7 @@ def row(model_type):
         return refusal[1].strip() if refusal else f"TVM's importer, at {operators or repr(error)}"
     machine = tvm.relax.VirtualMachine(tvm_norm_rule.compile(mod), tvm.cuda())
     machine["load"](weights)
-    return [way.removeprefix("attention is "), *errors(machine, model)]
+    return [way.removeprefix("attention is "), *map(float, errors(machine, model))]
 
 
 if __name__ == "__main__":

@@ -18,7 +18,8 @@ from tvm.s_tir import dlight as dl
 
 from tvm_norm_rule import NormRule, explain, explain_module, from_exported_program
 from tvm_norm_rule.fuse.stock import ops_in
-from tvm_norm_rule.profile.compiling.calls import walk, with_reshapes_as_views
+from tvm_norm_rule.profile.compiling.calls import walk
+from tvm_norm_rule.profile.compiling.views import with_reshapes_as_views
 from tvm_norm_rule.profile.models.model import from_module
 
 pytestmark = [pytest.mark.models, pytest.mark.filterwarnings("ignore::FutureWarning")]
@@ -124,7 +125,9 @@ def test_tvm_still_needs_the_fix(torch, name):
 
 
 @pytest.mark.parametrize(
-    "forward", [lambda x: x[:, -1], lambda x: (9 * x).long() / x.shape[1]], ids=["select", "div"]
+    "forward",
+    [lambda x: x[:, -1], lambda x: (9 * x).long() / x.shape[1], lambda x: x.narrow(-1, 1, 2)],
+    ids=["select", "div", "narrow"],
 )
 def test_a_dynamic_length_as_an_operand(torch, forward):
     module, shapes = module_of(torch, forward), ({1: torch.export.Dim("n")},)
@@ -305,7 +308,7 @@ def test_no_kernel_of_a_step_copies_a_weight(torch):
     module, x = Layers().half().eval().requires_grad_(False), torch.randn(2, 5, 16).half()
     mod = from_exported_program(torch.export.export(module, (x,)), keep_params_as_input=True)
     mod, weights = relax.frontend.detach_params(mod)
-    step = walk(with_reshapes_as_views(from_module(mod, TARGET, []).shipped), "main", {})
+    step = walk(with_reshapes_as_views(from_module(mod, TARGET, []).shipped, TARGET), "main", {})
     (given, *_), computed = step.given, set()
     for call in step.calls:
         assert given in call.uses or computed.intersection(call.uses), call.name

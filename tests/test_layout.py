@@ -39,11 +39,11 @@ MAY_IMPORT = {
     "profile": "",
     "profile.run": "profile nvrtc cuda_runtime",
     "profile.report": "profile",
-    "profile.models": f"{COMPILER} mlc profile",
-    "profile.compiling": f"{COMPILER} profile profile.run profile.models",
+    "profile.models": f"{COMPILER} decoder mlc profile",
+    "profile.compiling": f"{COMPILER} decoder profile profile.run profile.models",
     "profile.cli": "profile profile.run profile.report profile.models profile.compiling",
-    "kit": f"{COMPILER} profile profile.run profile.report profile.models profile.compiling "
-    "profile.cli",
+    "kit": f"{COMPILER} decoder profile profile.run profile.report profile.models "
+    "profile.compiling profile.cli",
 }
 ENTRY_POINTS = ("__init__.py", "profile/__init__.py", "profile/__main__.py")
 

@@ -204,8 +204,8 @@ def params_of(func: tirx.PrimFunc) -> list[Any]:
 def with_outputs(func: tirx.PrimFunc, outputs: Sequence[Buffer]) -> tirx.PrimFunc:
     """Return the function with further outputs, where `call_tir` passes them."""
     params = params_of(func)
-    tensors = [at for at, buffer in enumerate(buffer_params(func)) if buffer is not None]
-    end = tensors[-1] + 1 if _passes_sizes_apart() else len(params)
+    tensors = sum(buffer is not None for buffer in buffer_params(func))
+    end = tensors if _passes_sizes_apart() else len(params)
     return tirx.PrimFunc([*params[:end], *outputs, *params[end:]], func.body, attrs=func.attrs)
 
 

@@ -17,6 +17,7 @@ from tvm.relax.frontend.nn.llm._decode_kernels import _attention_decode
 from .. import compat
 from ..codegen.tir import Stmts, assign, barrier, sequence, thread_loop, unrolled, when
 from ..compat import Buffer, Expr
+from .marks import WINDOW_ATTRIBUTE
 
 # Those at which the kernel has been executed. It shares a head among a quarter as many threads.
 HEAD_WIDTHS = (8, 16, 32, 48, 64, 80, 96, 100, 112, 120, 128, 160, 192, 256, 512)
@@ -34,8 +35,6 @@ _LOWEST_SCORE = -3e38
 _MOST_ELEMENTS = 2**31 - 1
 # More than any context, and a power of two, so that finding a key in its page takes no division.
 _PAGE_SIZE = 2**30
-# Tells the profiler how many of the last keys a query reads, as the kernel's loops do not show it.
-WINDOW_ATTRIBUTE = "tvm_norm_rule.attention_window"
 
 
 @dataclass(frozen=True)

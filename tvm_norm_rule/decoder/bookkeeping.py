@@ -5,6 +5,7 @@ from tvm import tirx
 from .. import compat
 from ..codegen.tir import sequence, thread_loop, when
 from ..compat import Buffer, Expr
+from .marks import POSITIONS_ATTRIBUTE
 
 # `progress` is a tensor on the host. It has the last token's position, and then that token.
 PROGRESS_SIZE = 2
@@ -68,7 +69,7 @@ def take_chunk() -> tirx.PrimFunc:
     ]
     body = thread_loop(thread, _THREADS, "threadIdx.x", sequence(when(at < count, stores)))
     body = thread_loop(block, tirx.ceildiv(count, _THREADS), "blockIdx.x", body)
-    return compat.with_outputs(compat.scheduled_kernel([prompt, start], body), [tokens, positions])
+    return _first_kernel([prompt, start], [tokens, positions], body)
 
 
 def put_token() -> tirx.PrimFunc:
@@ -80,7 +81,12 @@ def put_token() -> tirx.PrimFunc:
     tokens, positions = _integers("tokens", 1, 1), _integers("positions", 1)
     stores = [tirx.BufferStore(tokens, token, [0, 0]), tirx.BufferStore(positions, position, [0])]
     body = thread_loop(tirx.Var("thread", "int32"), 1, "threadIdx.x", sequence(stores))
-    return compat.scheduled_kernel([position, token, tokens, positions], body)
+    return _first_kernel([position, token], [tokens, positions], body)
+
+
+def _first_kernel(inputs: list, outputs: list[Buffer], body: tirx.Stmt) -> tirx.PrimFunc:
+    kernel = compat.with_outputs(compat.scheduled_kernel(inputs, body), outputs)
+    return kernel.with_attr(POSITIONS_ATTRIBUTE, True)
 
 
 def _is_token(token: Expr, vocabulary: int) -> tirx.Stmt:

@@ -23,9 +23,8 @@ from ..writes.kernels import Write, emit_in_place
 from ..writes.order import keep_writes
 from ..writes.place import Place
 from . import bookkeeping
+from .marks import LIMIT_ATTRIBUTE, STEP_ATTRIBUTE
 
-# On the function that has a step's kernels, it names the public function that calls it.
-STEP_ATTRIBUTE = "tvm_norm_rule.step_of"
 # A VM keeps the result of a function under a number. RewriteCUDAGraph counts its own up from 0.
 _STATE_KEY = -1
 _COPY = "runtime.TVMTensorCopyFromTo"
@@ -141,7 +140,7 @@ class _Library:
             "prefill",
             [prompt, relax.Var("chunk", compat.ShapeType([start, tokens]))],
             (take, [prompt], [start]),
-            {"tir_var_upper_bound": {compat.name_of(tokens): chunk}},
+            {"tir_var_upper_bound": {compat.name_of(tokens): chunk}, LIMIT_ATTRIBUTE: chunk},
         )
 
         prompt, start = _prompt(), tirx.Var("start", "int64")
@@ -180,7 +179,7 @@ class _Library:
             "decode",
             [relax.Var("progress", compat.ShapeType(numbers))],
             (builder.add_func(bookkeeping.put_token(), "put_token"), [], numbers),
-            {USE_CUDA_GRAPH: True},
+            {USE_CUDA_GRAPH: True, LIMIT_ATTRIBUTE: steps.context},
         )
         append = bookkeeping.append_token(steps.context, steps.vocabulary)
         token = tirx.Var("token", "int64")

@@ -102,24 +102,36 @@ def join_products(model: Any, tokens: torch.Tensor) -> None:
 
     for names in (names for names in readers.values() if len(names) > 1):
         layers = list(map(model.get_submodule, names))
-        weight = nn.Parameter(torch.cat([layer.weight for layer in layers]), False)
-        bias = None
+        joined = nn.Linear(1, 1, bias=False, device="meta")  # its sizes come with its weight
+        joined.weight = _concatenated([layer.weight for layer in layers])
         if layers[0].bias is not None:
-            bias = nn.Parameter(torch.cat([layer.bias for layer in layers]), False)
-        sizes = [layer.out_features for layer in layers]
-        for at, name in enumerate(names):
-            model.set_submodule(name, _PartOfProduct(weight, bias, sizes, at))
+            joined.bias = _concatenated([layer.bias for layer in layers])
+        # Beside the first of them and under all their names, which the profiler shows.
+        others = (name.rpartition(".")[2] for name in names[1:])
+        model.set_submodule("_".join([names[0], *others]), joined)
+        start = 0
+        for name, layer in zip(names, layers):
+            model.set_submodule(name, _PartOfProduct(joined, start, layer.out_features))
+            start += layer.out_features
+
+
+def _concatenated(weights: list[torch.Tensor]) -> nn.Parameter:
+    return nn.Parameter(torch.cat(weights), False)
 
 
 class _PartOfProduct(nn.Module):
     """Computes a joined product and returns one part. The import merges the equal products."""
 
-    def __init__(self, weight: Any, bias: Any, sizes: list[int], at: int) -> None:
+    def __init__(self, joined: nn.Linear, start: int, length: int) -> None:
         super().__init__()
-        self.weight = weight
-        self.bias = bias
-        self._sizes = sizes
-        self._at = at
+        self._joined = (joined,)  # in a tuple, or its weight would get a further name
+        self._start = start
+        self._length = length
+
+    @property
+    def weight(self) -> torch.Tensor:
+        """Some models ask a layer's weight for its type."""
+        return self._joined[0].weight.narrow(0, self._start, self._length)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return nn.functional.linear(x, self.weight, self.bias).split(self._sizes, -1)[self._at]
+        return self._joined[0](x).narrow(-1, self._start, self._length)

@@ -85,7 +85,7 @@ def _visible(positions: torch.Tensor, context: int, window: int) -> torch.Tensor
 
 def _by_kernel(module: Any, queries: Any, keys: Any, values: Any, *_: Any, **__: Any) -> tuple:
     found = getattr(module, _FOUND)
-    by_token = queries[0].transpose(0, 1)
+    by_token = queries.squeeze(0).transpose(0, 1)
     result = attention(by_token, keys, values, _positions.get(), found.scale, found.window)
     return result[None], None
 

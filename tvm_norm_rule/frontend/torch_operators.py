@@ -195,6 +195,8 @@ def _slice(node: Any, importer: Any) -> relax.Expr:
     args = arguments_of(node)
     x = importer.env[args["self"]]
     axis = args["dim"] % node.meta["val"].ndim
+    if args["dim"] < 0:  # as from `narrow`; TVM cannot lower that with a dynamic size
+        node.update_arg(1, axis)
     extent, length = (each.meta["val"].shape[axis] for each in (args["self"], node))
     start, end = (_in_torch(args[name]) for name in ("start", "end"))
     is_static = all(isinstance(value, (int, type(None))) for value in (extent, start, end))

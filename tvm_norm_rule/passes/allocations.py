@@ -9,7 +9,7 @@ from tvm import relax, tirx
 from .. import compat
 from ..compat import Expr, op_name
 
-# From the pool's page to 1 GiB, a size becomes one of these. All smaller ones together take no more.
+# From the pool's page to 1 GiB, a size becomes one of these. All below it together are smaller.
 _POWERS_OF_TWO = [1 << bits for bits in range(12, 31)]
 # Beyond, it becomes a multiple of an eighth of one of these, which adds a quarter at most.
 _LARGE_POWERS_OF_TWO = [1 << bits for bits in range(31, 39)]

@@ -39,8 +39,13 @@ class ProfileError(ValueError):
 class Argument:
     shape: list[int]
     dtype: str
-    role: str  # "input", "output", "scratch", "index" (filled with zeros) or "scalar"
-    value: float | None = None  # of a scalar
+    role: str  # "input", "output", "updated" (in place), "scratch", "index" or "scalar"
+    # Of a scalar. An index counts up from it along its last axis, and is otherwise all zeros.
+    value: float | None = None
+
+    @property
+    def is_result(self) -> bool:
+        return self.role in ("output", "updated")
 
     @property
     def size(self) -> int:

@@ -26,7 +26,7 @@ from ..run import bundle
 from ..run.bench import Settings
 from ..run.machine import EXPORTED, Machine, NoMachine, arch_of, find_machine, gpu_name
 from ..run.measure import measure
-from .models import Request
+from .models import GeneratingRequest, Request
 from .options import PROGRAM, grid_of, parse
 
 logger = logging.getLogger("tvm_norm_rule.profile")
@@ -165,7 +165,8 @@ def _check_outputs(options: Namespace) -> None:
 
 
 def _from_source(options: Namespace, command: str) -> Prepared:
-    request = None if options.norms else Request(options)
+    kind_of_request = GeneratingRequest if options.from_transformers else Request
+    request = None if options.norms else kind_of_request(options)
     model = None
     try:
         import_module("tvm_norm_rule.compat")  # says clearly if this TVM will not do

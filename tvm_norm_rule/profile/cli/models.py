@@ -15,6 +15,30 @@ _DEFAULTS = {"quantization": "q4f16_1", "prefill": 128, "batch": 1, "context": 5
 _NO_MLC = "mlc-llm cannot be imported"
 
 
+class GeneratingRequest:
+    """Takes the place of a `Request` with `--from-transformers`."""
+
+    def __init__(self, options: Namespace) -> None:
+        self._options = options
+        if given := next(
+            (n for n in ("quantization", "batch", "size", "opt") if getattr(options, n)), None
+        ):
+            raise ProfileError(f"--{given} does not go with --from-transformers")
+        self._context = options.context or _DEFAULTS["context"]
+        self._prefill = options.prefill or min(_DEFAULTS["prefill"], self._context)
+        self.title = (
+            f"{options.model}, from_transformers: prefill {self._prefill}, context {self._context}"
+        )
+
+    def model(self, target: Any) -> Any:
+        from ..models.generating import generating_module
+        from ..models.model import entries_of, from_module
+
+        mod = generating_module(self._options.model, self._context)
+        entries = entries_of(mod, self._options.function, {"length": self._prefill})
+        return from_module(mod, target, entries)
+
+
 class Request:
     """Checks all that it can without a compiler."""
 

@@ -14,7 +14,17 @@ from ..records import ProfileError
 from ..report.render import FORMATS
 
 PROGRAM = "python -m tvm_norm_rule.profile"
-_MODEL_OPTIONS = ("model", "quantization", "prefill", "batch", "context", "function", "size", "opt")
+_MODEL_OPTIONS = (
+    "model",
+    "quantization",
+    "prefill",
+    "batch",
+    "context",
+    "function",
+    "size",
+    "opt",
+    "from_transformers",
+)
 _CARD_OPTIONS = ("card", "bandwidth", "tflops", "launch_us")
 _GRID_OPTIONS = ("ops", "dtypes", "widths", "rows")
 
@@ -75,6 +85,11 @@ def _parser() -> argparse.ArgumentParser:
         help="an mlc-chat-config.json or a config.json, or its folder; a .onnx file; a Relax "
         "module in JSON; a .pt2 file or TVMScript, either of which can run code when it is "
         f"loaded; or one of {', '.join(PRESETS)} (default: the first)",
+    )
+    add(
+        "--from-transformers",
+        action="store_true",
+        help="profile what from_transformers builds of that preset, config or checkpoint's name",
     )
     add("--function", metavar="NAME", help="default: prefill and decode, or every public one")
     add(
@@ -194,7 +209,10 @@ def parse(argv: list[str]) -> argparse.Namespace:
     if options.real_sizes:
         refuse((*_GRID_OPTIONS, "quick", "candidates"), "does not go with --real-sizes")
     if options.target == "llvm":
-        refuse(("arch", "card", "candidates", "flashinfer"), "does not go with --target llvm")
+        refuse(
+            ("arch", "card", "candidates", "flashinfer", "from_transformers"),
+            "does not go with --target llvm",
+        )
     if options.export:
         refuse(("cache", "flashinfer", "trace"), "does not go with --export: give it to --replay")
     options.model = "llama-2-7b" if options.model is None else options.model

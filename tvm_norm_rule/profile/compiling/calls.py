@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import tvm
@@ -11,15 +11,21 @@ from tvm.s_tir.dlight.base import get_bytes
 
 from ... import compat
 from ...compat import op_name
+from ...decoder.marks import POSITIONS_ATTRIBUTE
+from ...writes.order import KEEP_ALIVE
 from ..records import Argument, ProfileError
 from .places import place_of
-from .traffic import inlined
 
 _EXTERNAL = ("call_dps_packed", "call_packed", "call_pure_packed", "call_inplace_packed")
 _ALIASES = ("reshape", "memory.view", "to_vdevice", "stop_lift_params")
 _VIEW = "vm.builtin.reshape"
 # The VM's own bookkeeping, which launches nothing.
-_ON_HOST = ("vm.builtin.tensor_to_shape", "vm.builtin.shape_of", "relax.run.shape_to_tensor")
+_ON_HOST = (
+    "vm.builtin.tensor_to_shape",
+    "vm.builtin.shape_of",
+    "relax.run.shape_to_tensor",
+    KEEP_ALIVE,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +41,13 @@ class Tensor:
     memory: Memory
     places: tuple[str, ...] = ()  # of the weights that it is, or is made from alone
     is_weight: bool = False
+    counts_from: int | None = None  # if it is known to hold positions
+
+    def argument(self, dtype: str, role: str) -> Argument:
+        assert self.shape is not None
+        if self.counts_from is not None:
+            return Argument(self.shape, dtype, "index", self.counts_from)
+        return Argument(self.shape, dtype, role)
 
 
 @dataclass
@@ -82,30 +95,17 @@ class Walk:
         return most
 
 
-def with_reshapes_as_views(mod: tvm.IRModule) -> tvm.IRModule:
-    """Turn reshapes into views, as TVM does after scheduling has made one block of each chain."""
-    mod = mod.clone()
-    originals = {}
-    for name, func in mod.functions_items():
-        if isinstance(func, tirx.PrimFunc):
-            tensors = [buffer for buffer in compat.buffer_params(func) if buffer is not None]
-            originals[name] = func
-            mod[name] = inlined(func) if len(tensors) == 2 else func
-            try:
-                relax.analysis.has_reshape_pattern(mod[name])
-            except (ValueError, RuntimeError):  # from 2^31 elements on, so those stay kernels
-                mod[name] = func.with_body(tirx.Evaluate(0))
-    mod = relax.transform.RewriteDataflowReshape()(mod)
-    mod.update(tvm.IRModule(originals))
-    return mod
-
-
-def walk(mod: tvm.IRModule, function: str, sizes: Mapping[str, int]) -> Walk:
+def walk(
+    mod: tvm.IRModule, function: str, sizes: Mapping[str, int], shape: tuple[int, ...] = ()
+) -> Walk:
+    """Return what the function does. `shape` is the value of a parameter that is a shape."""
     walker = _Walker(mod, sizes)
     func = mod[function]
     inputs = int(func.attrs.get(compat.NUM_INPUT, len(func.params)))
     args = [
-        walker.argument(compat.name_of(param), compat.type_of(param), is_weight=at >= inputs)
+        shape
+        if shape and isinstance(compat.type_of(param), compat.ShapeType)
+        else walker.argument(compat.name_of(param), compat.type_of(param), is_weight=at >= inputs)
         for at, param in enumerate(func.params)
     ]
     walker.walk.results = [tensor.memory for tensor in _tensors(walker.function(func, args))]
@@ -261,7 +261,7 @@ class _Walker:
 
     def _call(self, call: relax.Call) -> Any:
         op = op_name(call)
-        if op in ("call_tir", "call_tir_inplace"):
+        if op in compat.TIR_CALLS:
             return self._kernel(call)
         args = [self._value(arg) for arg in call.args]
         is_global = isinstance(call.op, tvm.ir.GlobalVar)
@@ -290,21 +290,25 @@ class _Walker:
         given = [self._value(arg) for arg in (*call.args[1].fields, *call.args[2:])]
         inputs = list(_tensors(given))
         outputs = list(_tensors(result))
-        if op_name(call) == "call_tir_inplace":
+        numbers = (v if isinstance(v, tuple) else (v,) for v in given if not isinstance(v, Tensor))
+        scalars = [number for each in numbers for number in each]
+        places = []
+        if POSITIONS_ATTRIBUTE in func.attrs:
+            result[-1] = replace(result[-1], counts_from=scalars[0])
+        if op_name(call) == compat.IN_PLACE:
             places = [int(at) for at in call.attrs.inplace_indices]
             written = [new if at < 0 else inputs[at] for new, at in zip(outputs, places)]
             outputs = [new for new, at in zip(outputs, places) if at < 0]
             result = written if isinstance(result, list) else written[0]
-        tensors = iter([*((t, "input") for t in inputs), *((t, "output") for t in outputs)])
-        numbers = (v if isinstance(v, tuple) else (v,) for v in given if not isinstance(v, Tensor))
-        scalars = (number for each in numbers for number in each)
+        roles = ["updated" if at in places else "input" for at in range(len(inputs))]
+        tensors = zip([*inputs, *outputs], [*roles, *["output"] * len(outputs)])
         arguments = []
         for param, buffer in zip(func.params, compat.buffer_params(func)):
             if buffer is None:
-                value = next(scalars, None)
+                value = scalars.pop(0) if scalars else None
                 arguments.append(Argument([], compat.dtype_of(param), "scalar", value or 0))
             elif (found := next(tensors))[0].shape is not None:
-                arguments.append(Argument(found[0].shape, str(buffer.dtype), found[1]))
+                arguments.append(found[0].argument(str(buffer.dtype), found[1]))
         is_known = len(arguments) == len(func.params)
         self._record(
             call.args[0].name_hint,

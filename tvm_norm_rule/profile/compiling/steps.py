@@ -5,7 +5,7 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import tvm_ffi
 from tvm import tirx
@@ -20,6 +20,7 @@ from ..records import (
     NOT_COUNTED,
     RULE,
     STOCK,
+    Argument,
     Kernel,
     LaunchGrid,
     ModelStep,
@@ -29,10 +30,11 @@ from ..records import (
     first_line,
 )
 from .builder import Builder
-from .calls import KernelCall, Walk, walk, with_reshapes_as_views
+from .calls import KernelCall, Walk, walk
 from .places import names_a_norm, names_of, untied
 from .replaced import Keyed, successors
 from .traffic import Traffic, traffic
+from .views import with_reshapes_as_views
 from .work import Launch, operations
 
 logger = logging.getLogger("tvm_norm_rule.profile")
@@ -75,11 +77,12 @@ def model_profile(builder: Builder, model: Model, title: str, will_run: bool) ->
 
     Unless they `will_run`, build only the norms and what those replace. The others are scheduled.
     """
-    shipped = with_reshapes_as_views(model.shipped)
-    stock = shipped if model.stock.same_as(model.shipped) else with_reshapes_as_views(model.stock)
+    with_views = partial(with_reshapes_as_views, target=builder.target)
+    shipped = with_views(model.shipped)
+    stock = shipped if model.stock.same_as(model.shipped) else with_views(model.stock)
     walks = [
         {
-            build: walk(mod, entry.function, entry.sizes)
+            build: walk(mod, entry.function, entry.sizes, entry.shape)
             for build, mod in ((RULE, shipped), (STOCK, stock))
         }
         for entry in model.entries
@@ -101,9 +104,9 @@ def model_profile(builder: Builder, model: Model, title: str, will_run: bool) ->
     profile.steps = phases
     profile.notes += [*model.notes, *dict.fromkeys(note for each in every for note in each.notes)]
     if model.default is not None:
-        default = with_reshapes_as_views(model.default)
+        default = with_views(model.default)
         for entry, both in zip(model.entries, walks):
-            copying = walk(default, entry.function, entry.sizes)
+            copying = walk(default, entry.function, entry.sizes, entry.shape)
             profile.notes += _copies_of_weights(entry.phase, copying, both[STOCK])
     return profile
 
@@ -199,13 +202,20 @@ def _keyed(walked: Walk) -> list[Keyed]:
 
 def _count(kernel: Kernel, each: _Distinct, model: Model) -> None:
     """Fill in what its function alone tells."""
-    # Random indices would reach outside their table.
-    kernel.arguments = [
-        replace(a, role="index")
-        if each.traffic.has_look_up and a.role == "input" and "int" in a.dtype
-        else a
-        for a in each.call.arguments
-    ]
+    arguments = each.call.arguments
+    is_checked_write = each.is_norm and any(argument.role == "updated" for argument in arguments)
+
+    def as_filled(at: int, argument: Argument) -> Argument:
+        is_given = argument.role in ("input", "updated")
+        # Random indices would reach outside their table.
+        if not (each.traffic.has_look_up and is_given and "int" in argument.dtype):
+            return argument
+        # Two rows that were written to one place would leave no result to check.
+        limit = each.traffic.index_limits.get(at, 0)
+        counts_up = is_checked_write and argument.shape and argument.shape[-1] <= limit
+        return replace(argument, role="index", value=0 if counts_up else None)
+
+    kernel.arguments = [as_filled(at, argument) for at, argument in enumerate(arguments)]
     kernel.bytes = each.traffic.bytes
     kernel.operations = each.operations
     kernel.declined = model.declined.get(each.call.name) if kernel.count else None

@@ -3,11 +3,10 @@
 import contextlib
 import itertools
 import math
-from collections import defaultdict
-from collections.abc import Container, Hashable
-from dataclasses import dataclass
+from collections.abc import Container, Hashable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import tvm
 import tvm_ffi
@@ -16,13 +15,23 @@ from tvm.tirx.analysis import undefined_vars
 
 from ... import compat
 from ...compat import Buffer, Expr
+from ...decoder.marks import WINDOW_ATTRIBUTE
 from ..records import Argument
+from ..run.tensors import size_in_bytes
 
 
 @dataclass(frozen=True)
 class Traffic:
     bytes: int
     has_look_up: bool  # an address or a loop depends on data
+    # For each argument that is looked up to find an element, the shortest axis that it indexes.
+    index_limits: Mapping[int, int] = field(default_factory=dict)
+
+
+class _Access(NamedTuple):
+    buffer: Buffer
+    indices: list[Expr]
+    is_store: bool
 
 
 @dataclass(frozen=True)
@@ -62,37 +71,59 @@ def traffic(
 ) -> Traffic:
     """Count the bytes of its arguments that it touches, each once. Intermediates do not count.
 
-    `repeated` has the number of each tensor that is the same as an earlier one.
+    What it updates in place counts once for the loads, and once for the stores. `repeated` has the
+    number of each tensor that is the same as an earlier one.
     """
+    if WINDOW_ATTRIBUTE in func.attrs:
+        return Traffic(_bytes_of_attention(arguments, int(func.attrs[WINDOW_ATTRIBUTE])), True)
     func = inlined(func)
     analyzer, sizes = bound_sizes(func, arguments)
     tensors = zip(compat.buffer_params(func), arguments)
     shapes = {buffer: argument.shape for buffer, argument in tensors if buffer is not None}
-    accesses: dict[Buffer, set[_Reach]] = defaultdict(set)
+    positions = {buffer: at for at, buffer in enumerate(compat.buffer_params(func))}
+    # For each tensor, its accesses in one set, or the loads and the stores apart.
+    accesses: dict[Buffer, dict[bool, set[_Reach]]] = {buffer: {} for buffer in shapes}
+    limits: dict[int, int] = {}
     blocks = compat.nodes_in(func.body, compat.SBlock)
     steps = {}
     for axis in (axis for block in reversed(blocks) for axis in block.iter_vars):
         steps[axis.var] = analyzer.const_int_bound(axis.dom.extent).max_value
         analyzer.bind(axis.var, axis.dom, True)
     for block in (b for b in blocks if b.iter_vars and not compat.nodes_in(b.body, compat.SBlock)):
-        for buffer, indices in _accesses(block.body):
-            if buffer in shapes:
-                accesses[buffer].add(_reach(indices, shapes[buffer], steps, sizes, analyzer))
+        for buffer, indices, is_store in (a for a in _accesses(block.body) if a.buffer in shapes):
+            is_apart = is_store and arguments[positions[buffer]].role == "updated"
+            reach = _reach(indices, shapes[buffer], steps, sizes, analyzer)
+            accesses[buffer].setdefault(is_apart, set()).add(reach)
+            for index, size in zip(indices, shapes[buffer]):
+                for at in (positions[each] for each in _looked_up(index) if each in positions):
+                    limits[at] = min(limits.get(at, size), size)
     bits = sum(
-        _elements(accesses[b], shape) * tvm.DataType(b.dtype).bits
+        _elements(reaches, shape) * tvm.DataType(b.dtype).bits
         for at, (b, shape) in enumerate(shapes.items())
+        for reaches in accesses[b].values() or [set()]
         if at not in repeated
     )
-    deciders = [i for _, indices in _accesses(func.body) for i in indices]
+    deciders = [index for access in _accesses(func.body) for index in access.indices]
     deciders += [loop.extent for loop in compat.nodes_in(func.body, tirx.For)]
     deciders += [
         bind.value
         for bind in compat.nodes_in(func.body, tirx.Bind)
         if "int" in compat.dtype_of(bind.var)
     ]
-    return Traffic(
-        math.ceil(bits / 8), any(compat.nodes_in(tirx.Evaluate(e), compat.Load) for e in deciders)
-    )
+    return Traffic(math.ceil(bits / 8), any(map(_looked_up, deciders)), limits)
+
+
+def _bytes_of_attention(arguments: list[Argument], window: int) -> int:
+    """Count the filled part of the cache, as far as the queries see it, and all else."""
+    queries, keys, values, positions, *results = arguments
+    tokens = positions.size
+    seen = min(int(positions.value or 0) + tokens, window - 1 + tokens)
+    read = [replace(each, shape=[each.shape[1], seen, each.shape[3]]) for each in (keys, values)]
+    return size_in_bytes([queries, *read, positions, *results])
+
+
+def _looked_up(expr: Expr) -> list[Buffer]:
+    return list(map(compat.loaded_buffer, compat.nodes_in(tirx.Evaluate(expr), compat.Load)))
 
 
 def inlined(func: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -106,12 +137,11 @@ def inlined(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return schedule.mod["main"]
 
 
-def _accesses(stmt: tirx.Stmt) -> list[tuple[Buffer, list[Expr]]]:
+def _accesses(stmt: tirx.Stmt) -> list[_Access]:
     return [
-        (
-            node.buffer if isinstance(node, tirx.BufferStore) else compat.loaded_buffer(node),
-            node.indices,
-        )
+        _Access(node.buffer, node.indices, True)
+        if isinstance(node, tirx.BufferStore)
+        else _Access(compat.loaded_buffer(node), node.indices, False)
         for node in compat.nodes_in(stmt, (compat.Load, tirx.BufferStore))
     ]
 

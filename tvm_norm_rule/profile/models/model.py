@@ -12,6 +12,7 @@ from tvm.ir.transform import Pass
 from tvm.target import Target
 
 from ...compat import GLOBAL_SYMBOL
+from ...decoder.marks import LIMIT_ATTRIBUTE, STEP_ATTRIBUTE
 from ...passes.weights import ReadWeightsInPlace
 from ...pipeline import (
     get_pipeline,
@@ -23,6 +24,8 @@ from ...pipeline import (
 from ...verdicts import DECLINED_ATTRIBUTE, explain_kernels
 from ..records import ProfileError
 
+_PROMPT = 128  # tokens, unless another `length` is asked for
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -31,6 +34,7 @@ class Entry:
     phase: str  # its name in the tables
     function: str
     sizes: Mapping[str, int]
+    shape: tuple[int, ...] = ()  # the value of a parameter that is a shape
 
 
 @dataclass
@@ -103,6 +107,12 @@ def entries_of(mod: tvm.IRModule, function: str | None, sizes: Mapping[str, int]
         raise ProfileError(f"a Relax module is needed, not a {type(mod).__name__}")
     functions = {n.name_hint: f for n, f in mod.functions_items() if isinstance(f, relax.Function)}
     public = sorted(name for name, func in functions.items() if GLOBAL_SYMBOL in func.attrs)
+    steps = {
+        str(f.attrs[STEP_ATTRIBUTE]): n for n, f in functions.items() if STEP_ATTRIBUTE in f.attrs
+    }
+    if steps and function in (None, *steps):
+        names = [function] if function else sorted(steps, reverse=True)
+        return [_step_entry(name, steps[name], functions[steps[name]], sizes) for name in names]
     if function is not None and function not in functions:
         raise ProfileError(
             f"the model has no function {function!r}; it has {', '.join(public) or 'none'}"
@@ -113,3 +123,16 @@ def entries_of(mod: tvm.IRModule, function: str | None, sizes: Mapping[str, int]
         Entry(name, name, sizes)
         for name in ([function] if function else public or sorted(functions))
     ]
+
+
+def _step_entry(step: str, name: str, func: relax.Function, sizes: Mapping[str, int]) -> Entry:
+    """Return the kernels behind `prefill` or `decode` in a module of `from_transformers`."""
+    most = int(func.attrs[LIMIT_ATTRIBUTE])
+    size, default = ("length", min(_PROMPT, most)) if step == "prefill" else ("position", most - 1)
+    value = sizes.get(size, default)
+    limit = most if step == "prefill" else most - 1
+    if type(value) is not int or not 1 <= value <= limit:
+        raise ProfileError(f"{step} takes a `{size}` from 1 to {limit} in one step, not {value}")
+    # These are the chunk's start and its length, or else the token's position and the token.
+    shape = (0, value) if step == "prefill" else (value, 0)
+    return Entry(step.capitalize(), name, {size: value}, shape)

@@ -93,7 +93,7 @@ class Bench:
                 raise NotCovered("dependent launch needs sm_90 or later")
             is_checked = check and variant.arguments is None
             for value, argument in zip(sets[0], kernel.arguments):
-                if is_checked and argument.role in ("output", "scratch"):
+                if is_checked and (argument.is_result or argument.role == "scratch"):
                     tensors.fill(value, argument)  # or the last variant's result would pass for it
             if variant.arguments is not None:
                 own = self._allocate(variant.arguments)

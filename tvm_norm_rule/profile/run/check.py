@@ -32,7 +32,7 @@ def checker(kernel: Kernel, reference: Callable, values: list) -> Callable[[list
     own = [v for v, argument in zip(values, kernel.arguments) if argument.role != "scratch"]
     on_host = [tvm.runtime.tensor(read(v)) if isinstance(v, Tensor) else v for v in own]
     reference(*on_host)
-    outputs = [v.numpy() for v, a in zip(on_host, kernel.arguments) if a.role == "output"]
+    outputs = [v.numpy() for v, a in zip(on_host, kernel.arguments) if a.is_result]
     wide_floats = [a.dtype for a in kernel.arguments if "float8" not in a.dtype]
     step = max(_FINEST, *(_STEPS * _epsilon(dtype) for dtype in wide_floats))
 

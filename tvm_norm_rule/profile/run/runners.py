@@ -79,7 +79,7 @@ def library_runner(
         timers = (module.time_evaluator("main", device, number=number) for module in modules)
         return sum(timer(*values).mean for timer, values in zip(timers, bound[0]))
 
-    outputs = [value for value, argument in zip(sets[0], arguments) if argument.role == "output"]
+    outputs = [value for value, argument in zip(sets[0], arguments) if argument.is_result]
     return Runner(
         list(map(call_on, bound)), lambda: outputs, partial(tvm_stream, device), time_evaluator
     )

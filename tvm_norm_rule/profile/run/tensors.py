@@ -46,6 +46,10 @@ def _periodic_pool(dtype: str, seed: int, period: int, width: int) -> np.ndarray
 
 
 def fill(tensor: Tensor, argument: Argument, seed: int = 0, periodic: bool = False) -> None:
+    if argument.role == "index" and argument.value is not None:
+        counted = argument.value + np.arange(argument.shape[-1])
+        tensor.copyfrom(np.resize(counted, argument.shape).astype(argument.dtype))
+        return
     if periodic and argument.role == "input" and len(argument.shape) > 2:
         width = math.prod(argument.shape[2:])
         period = PERIOD if width < _POOL // PERIOD else min(PERIOD, argument.shape[1])
