@@ -6,11 +6,13 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
-from tvm_norm_rule.kit import pack
+from tvm_norm_rule.kit import pack, step_peers
 from tvm_norm_rule.kit.results import read_results
 from tvm_norm_rule.kit.stages import ORDER
+from tvm_norm_rule.kit.step_recipe import random_decoder, text_of
 
 # It stands in for the tool's command line only. The stand-in driver does the checking.
 SANITIZER = """#!/bin/sh
@@ -97,10 +99,16 @@ def test_it_runs_every_stage_in_order_and_resumes_on_a_fresh_machine(kit, tmp_pa
         "not contested",
         "Best plan",
         "matches PyTorch",
-        "logits are NaN",
+        "PyTorch's decoder was left out: torch is not installed",
+        "wall clock from the call for a token",
         "CUDA graph replay",
     ):
         assert words in report
+    (step,) = results.stages["step"].profile.kernels
+    launches = {
+        variant.name: variant.code["launches"] for variant in step.variants if variant.timing
+    }
+    assert launches["get_pipeline"] == launches["get_pipeline PDL"] < launches["stock"]
     assert "capture failed" not in report and len(results.runs) == 2
 
     before = (tmp_path / "second/results.json").read_bytes()
@@ -141,6 +149,19 @@ def test_the_sanitizers_findings_fail_the_run_and_a_stand_in_gives_no_time(kit, 
     (tmp_path / "out/results.json").write_text(json.dumps(stored | {"kit": "another"}))
     assert "from another kit" in finish(kit, tmp_path, "--output out")[2]
     assert "needs a GPU" in finish(kit, tmp_path, "--output new", CUDA_VISIBLE_DEVICES="")[2]
+
+
+@pytest.mark.models
+def test_pytorchs_decoder_goes_on_from_the_prompt_with_its_static_cache():
+    import torch
+
+    config = pack._SMALL.step[1]
+    model = random_decoder(config)[0].float()
+    prompt, warm_up, timed = text_of(config, 12)
+    decode = step_peers.behind_prompt("torch", model, prompt, 12)
+    got = [decode(token)() for token in warm_up + timed]
+    wanted = model(torch.tensor([prompt + warm_up + timed])).logits[0, len(prompt) :]
+    np.testing.assert_allclose(got, wanted, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from tvm import tirx
 from ..compat import Buffer, Op
 from ..ir.aliasing import pairs_in
 from ..ir.graph import Reduction, Value, ancestry, is_call, is_operation, reductions_in
-from ..ir.norm import KIND_ATTRIBUTE, Norm, Part
+from ..ir.norm import KIND_ATTRIBUTE, UNALIASED_ATTRIBUTE, Norm, Part
 from ..ir.refusal import Cause, Declined, Refusal
 from ..ir.values import ROOTS, is_square
 from .placement import place_outputs
@@ -44,7 +44,7 @@ def _match(func: tirx.PrimFunc) -> Norm:
     parts = place_outputs(program)
     for part in parts:
         _check_types(part)
-    _check_in_place_use(parts)
+    _check_in_place_use(parts, may_alias=UNALIASED_ATTRIBUTE not in func.attrs)
     if KIND_ATTRIBUTE in func.attrs:
         return Norm(str(func.attrs[KIND_ATTRIBUTE]), parts)
     statistics = [
@@ -68,7 +68,7 @@ def _check_types(part: Part) -> None:
             raise Declined(Cause.UNSUPPORTED, f"the type {value.dtype} is not supported")
 
 
-def _check_in_place_use(parts: tuple[Part, ...]) -> None:
+def _check_in_place_use(parts: tuple[Part, ...], may_alias: bool) -> None:
     """Decline an update in place that cannot be made here, or that stock TVM could be asked for."""
     looked_up = {o.access.buffer for part in parts for o in part.outputs if o.access.offset.lookups}
     for pair in pairs_in(parts):
@@ -76,7 +76,7 @@ def _check_in_place_use(parts: tuple[Part, ...]) -> None:
         if pair.source.same_as(pair.result) and (not pair.is_safe or pair.result in looked_up):
             reason = f"`{pair.result.name}` is updated in place, and other threads may read it too"
             raise Declined(Cause.UNPROVEN, reason)
-        if pair.is_direct and not pair.is_safe:
+        if may_alias and pair.is_direct and not pair.is_safe:
             raise Declined(
                 Cause.UNPROVEN,
                 f"`{pair.result.name}` could not be written over `{pair.source.name}`, as other "

@@ -60,11 +60,16 @@ class Step(torch.nn.Module):
             logits = self.model(
                 input_ids=tokens,
                 attention_mask=tokens.new_ones(1, self.context),
-                past_key_values=Cache(layers=layers),
-                use_cache=True,
+                **_on_cache(self.model, Cache(layers=layers)),
                 **{name: value for name, value in optional.items() if name in taken},
             ).logits
         return (logits if "logits_to_keep" in taken else logits[:, -1:]).float()
+
+
+def _on_cache(model: Any, cache: Cache) -> dict[str, Any]:
+    """Return the arguments that pass the cache, whose name depends on the version and the model."""
+    is_renamed = "cache" in inspect.signature(model.forward).parameters
+    return {"cache" if is_renamed else "past_key_values": cache, "use_cache": True}
 
 
 class _FixedLayer(StaticLayer):
@@ -104,7 +109,7 @@ def prepare_step(checkpoint: Any, context: int) -> Step:
 
     with _refusing(model, "it does not run on a cache of keys and values"):
         cache = Cache(layer_class_to_replicate=DynamicLayer)
-        model(tokens, past_key_values=cache, use_cache=True)
+        model(tokens, **_on_cache(model, cache))
     cached = [[each.keys, each.values] if each.is_initialized else [] for each in cache.layers]
     if not any(cached):
         raise refusal(model, "it keeps no keys and values in the cache that it is given")

@@ -80,6 +80,8 @@ def _without_writes(program: Any, decomposes: bool) -> Any:
                 "does not trace the writes of a model that has a sparse tensor."
             )
         return program
+    for node in writing:
+        torch_writes.check_unshared(program, node)
     if not decomposes:
         return program.run_decompositions({}) if writing or written else program
 

@@ -112,6 +112,22 @@ def _as_state(placeholder: Node, name: str, initial: Any) -> Node:
     return node
 
 
+def check_unshared(program: Any, write: Node) -> None:
+    """Refuse a write to a stored tensor that overlaps another, before PyTorch fails to trace it."""
+    tensor = write
+    # A view or an earlier write gives the tensor that it takes, as its schema says.
+    while (schema := getattr(tensor.target, "_schema", None)) and _gives_an_alias(schema):
+        tensor = tensor.args[0]
+    names = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs}
+    stored = {**program.state_dict, **program.constants}
+    if names.get(tensor.name) in stored:
+        _check_unshared(names[tensor.name], stored)
+
+
+def _gives_an_alias(schema: Any) -> bool:
+    return len(schema.returns) == 1 and schema.returns[0].alias_info is not None
+
+
 def _check_unshared(name: str, stored: dict[str, Any]) -> None:
     """Refuse a tensor that overlaps another, which would not see the write."""
 

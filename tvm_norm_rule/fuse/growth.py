@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tvm import relax
 
+from ..compat import tensor_dtype
 from .graph import RESHAPES, Node, Region, in_order
 from .seeds import Seed
 
@@ -30,6 +31,7 @@ class Reach:
     extremes: bool = True  # the maximum of dynamic quantisation
     other_norms: bool = True
     writes: bool = False  # assignments in place
+    counters: bool = True  # such assignments to a length, which all rows may have to read first
     beside_writes: bool = False  # independent work that shares an input with what is written
 
 
@@ -191,7 +193,11 @@ class Growth:
 
     def _add_seed(self, node: Node) -> list[Node]:
         seed = self._around.seed_of[node]
-        is_in_reach = self._reach.writes if seed.is_write else self._reach.other_norms
+        is_in_reach = self._reach.other_norms
+        if seed.is_write:
+            is_in_reach = self._reach.writes and (
+                self._reach.counters or not _is_counter(seed.root)
+            )
         may_join = is_in_reach and all(map(self._is_available, seed.nodes))
         return self._add(seed.nodes) if may_join else []
 
@@ -205,6 +211,10 @@ class Growth:
         region.members = larger.members
         region.copies = larger.copies
         return new
+
+
+def _is_counter(write: Node) -> bool:
+    return not write.assigns_a_part and "int" in tensor_dtype(write.binding.var)
 
 
 def _can_follow(user: Node, operand: Node) -> bool:

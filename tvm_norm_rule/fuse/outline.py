@@ -11,7 +11,7 @@ from tvm import relax, tirx
 from .. import compat
 from ..analysis.match import match
 from ..compat import op_name
-from ..ir.norm import KIND_ATTRIBUTE
+from ..ir.norm import KIND_ATTRIBUTE, UNALIASED_ATTRIBUTE
 from ..ir.refusal import Cause, Refusal
 from .graph import Node, Region, shape_of
 
@@ -100,8 +100,8 @@ def _checked_kernel(mod: tvm.IRModule) -> _Lowered | Refusal:
         return Refusal(reason, Cause.IN_PIECES)
     kernel = _without_receipts(fused["group"])
     main = fused["main"]
-    if KIND_ATTRIBUTE in mod.attrs:
-        kernel = kernel.with_attr(KIND_ATTRIBUTE, mod.attrs[KIND_ATTRIBUTE])
+    for name in (name for name in (KIND_ATTRIBUTE, UNALIASED_ATTRIBUTE) if name in mod.attrs):
+        kernel = kernel.with_attr(name, mod.attrs[name])
     norm = match(kernel)
     if isinstance(norm, Refusal):
         return norm
@@ -176,6 +176,8 @@ def _group(region: Region, source: tvm.IRModule) -> _Group:
         mod = _as_function(region, inputs, sizes, source)
     if region.kind:
         mod = mod.with_attr(KIND_ATTRIBUTE, region.kind)
+    if _tensors_written(region):
+        mod = mod.with_attr(UNALIASED_ATTRIBUTE, True)
     return _Group(mod, inputs, sizes)
 
 

@@ -13,7 +13,11 @@ from .seeds import Seed, has_unknown_exponent
 _ALONE = {"other_norms": False, "extremes": False}
 _PLAIN = _ALONE | {"views_downstream": False, "views_upstream": False}
 # From the most to the least, for when NormRule declines a region.
-_REACHES_WITH_WRITES = (Reach(writes=True, beside_writes=True), Reach(writes=True))
+_REACHES_WITH_WRITES = (
+    Reach(writes=True, beside_writes=True),
+    Reach(writes=True, beside_writes=True, counters=False),
+    Reach(writes=True, counters=False),
+)
 _REACHES = (
     Reach(),
     Reach(other_norms=False),

@@ -15,6 +15,8 @@ Number = TypeVar("Number", Index, Expr)
 NORM_ATTRIBUTE = "tvm_norm_rule.plan"
 # The positions of a function's parameters that no kernel writes, such as a model's weights.
 CONSTANTS_ATTRIBUTE = "tvm_norm_rule.constants"
+# Marks a function that is called in place, so that no other input can be an output as well.
+UNALIASED_ATTRIBUTE = "tvm_norm_rule.unaliased"
 # Names the kind of a function that is no norm by itself, and that FuseNorms vouches for.
 KIND_ATTRIBUTE = "tvm_norm_rule.kind"
 # The statistic or the scaling of such a norm, which cannot be one kernel.

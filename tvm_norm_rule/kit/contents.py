@@ -12,6 +12,9 @@ SWEEP = "sweep"
 CANDIDATES = "candidates"
 MODEL = "model"
 WHOLE_STEP = "whole-step"
+# Beside the whole step's bundle: its decoder, and PyTorch's float32 logits for each context.
+RECIPE = "decoder.json"
+LOGITS = "logits-{}.npy"
 PIPELINE = "get_pipeline"  # the whole step's variant beside stock
 
 

@@ -38,7 +38,7 @@ from ..profile.run import bundle
 from ..profile.run.machine import DEFAULT_ARCH
 from . import bootstrap, contents
 from .cute_library import export_cute_library
-from .llama import export_whole_step
+from .step_libraries import export_whole_step
 
 logger = logging.getLogger("tvm_norm_rule.profile")
 PROGRAM = "python -m tvm_norm_rule.kit"
@@ -62,7 +62,7 @@ class _Size:
     candidates: Grid
     model: tuple[str, dict[str, Any], str]  # a name, a config and a quantisation
     prefill: int
-    step: tuple[str, dict[str, Any]]
+    step: tuple[str, dict[str, Any], tuple[int, ...]]  # a name, a config and contexts
 
 
 _FULL = _Size(
@@ -72,7 +72,7 @@ _FULL = _Size(
     Grid(ROW_OPS, dtypes=("float16",), rows=(1, 32, 8192)),
     ("llama-2-7b", PRESETS["llama-2-7b"], "q4f16_1"),
     128,
-    ("SmolLM2-135M", PRESETS["smollm2-135m"]),
+    ("Qwen3-0.6B", PRESETS["qwen3"], (512, 4096)),
 )
 _TOY = PRESETS["smollm2-135m"] | {
     "num_hidden_layers": 1,
@@ -90,7 +90,7 @@ _SMALL = _Size(
     _ONE_CASE,
     ("a toy", _TOY, "q0f32"),
     1,
-    ("a toy", _TOY),
+    ("a toy", _TOY | {"model_type": "qwen3", "head_dim": 32}, (12,)),
 )
 
 
@@ -235,8 +235,5 @@ def _export_other_bundles(folder: Path, size: _Size, arch: str) -> None:
 
     export(contents.MODEL, decoder)
 
-    name, config = size.step
     logger.info("compiling the whole step")
-    title = f"transformers' Llama at the size of {name}, float16, random weights, no KV cache"
-    lengths = tuple(sorted({1, size.prefill}))
-    export_whole_step(folder / contents.WHOLE_STEP, title, config, lengths, arch)
+    export_whole_step(folder / contents.WHOLE_STEP, *size.step, arch)

@@ -17,23 +17,19 @@ _DESCRIPTIONS = {
     stages.REAL_SIZES: "Pictures and long rows at their real sizes",
     stages.CANDIDATES: "The rule's other plans",
     stages.MODEL: "A model's profile",
-    stages.WHOLE_STEP: "A whole step, stock against get_pipeline",
+    stages.WHOLE_STEP: "A whole step, against stock and PyTorch",
     **{tool: f"compute-sanitizer's {tool}" for tool in stages.SANITIZERS},
     stages.REST: "The rest of the sweep",
     stages.INDUCTOR: "More cases against torch.compile",
 }
 
 
-def failures(name: str, stage: Stage) -> list[str]:
-    """Return what failed in a stage.
-
-    Stock's wrong logits are left to the whole step's own table.
-    """
+def failures(stage: Stage) -> list[str]:
     return (stage.findings or []) + [
         f"{kernel.name} ({variant.name}): {variant.error}"
         for kernel in stage.profile.kernels
         for variant in kernel.variants
-        if variant.error and (name, variant.name) != (stages.WHOLE_STEP, STOCK)
+        if variant.error
     ]
 
 
@@ -44,7 +40,7 @@ def summary(results: Results) -> str:
             "what": _DESCRIPTIONS[name],
             "done": len(stage.profile.kernels),
             "total": stage.total,
-            "failed": len(failures(name, stage)),
+            "failed": len(failures(stage)),
         }
         for name, stage in results.stages.items()
     ]
@@ -53,7 +49,7 @@ def summary(results: Results) -> str:
     notes = [f"Packed by: {results.packed_by}", *(f"Run: {run}" for run in results.runs)]
     for name, stage in results.stages.items():
         notes += stage.profile.notes
-        notes += [f"Failed in {name}: {failure}" for failure in failures(name, stage)[:10]]
+        notes += [f"Failed in {name}: {failure}" for failure in failures(stage)[:10]]
     title = f"The benchmark on: {results.card}"
     return markdown(Page(title, list(dict.fromkeys(notes)), [Table("Stages", columns, rows)]))
 
@@ -100,7 +96,7 @@ def _whole_step(profile: Profile) -> str:
     rows: list[Row] = [
         {
             "input": kernel.name,
-            "pipeline": variant.name,
+            "variant": variant.name,
             "calls": (variant.code or {}).get("launches"),
             "result": variant.error or "matches PyTorch",
             "us": kernel.time_us(variant.name),
@@ -110,11 +106,11 @@ def _whole_step(profile: Profile) -> str:
         for kernel in profile.kernels
         for variant in kernel.variants
     ]
-    columns = [Column("Input", "input"), Column("Pipeline", "pipeline")]
+    columns = [Column("Input", "input"), Column("Variant", "variant")]
     columns += [Column("Kernel calls (counted)", "calls", "d"), Column("Result", "result")]
     if profile.measured:
         columns += [Column("Time (us)", "us", ".1f"), Column("IQR (%)", "spread", ".1f")]
-        columns.append(Column("Speed-up", "speed_up", ".3f"))
+        columns.append(Column("Speed-up over stock", "speed_up", ".3f"))
     notes = [note for note in notes_of(profile) if not note.startswith(("Failed:", "A floor"))]
     tables = [Table(profile.title, columns, rows)]
     return markdown(Page(_DESCRIPTIONS[stages.WHOLE_STEP], notes, tables), level=2)

@@ -32,8 +32,6 @@ REPORT = "report.md"
 # Of the budget, for ending a process that holds gigabytes, writing the files and removing the kit.
 _RESERVED_SECONDS = 10
 _SAVE_SECONDS = 15
-# A cold torch.compile takes a fraction of it. Beyond it a variant hangs, and would on every resume.
-_PATIENCE_SECONDS = 180
 
 
 def main(kit: Path, argv: list[str]) -> int:
@@ -95,7 +93,7 @@ def _run(kit: Path, options: Namespace) -> int:
         print(f"Not finished. Run it again, elsewhere with --resume and a copy of {RESULTS}.")
     elif held.is_first:
         print("That was the first kit. The whole one goes on from these results.")
-    return int(run.was_hindered or any(failures(*item) for item in results.stages.items()))
+    return int(run.was_hindered or any(map(failures, results.stages.values())))
 
 
 def _resumed(options: Namespace, held: contents.Contents, card: str) -> Results:
@@ -154,7 +152,7 @@ class _Run:
 
     def _measure(self, name: str, work: stages.Work, stage: Stage, *wrapper: str) -> None:
         bench = IsolatedBench(
-            work.folder, work.settings, work.bench, wrapper, self._deadline, _PATIENCE_SECONDS
+            work.folder, work.settings, work.bench, wrapper, self._deadline, work.patience
         )
         with closing(bench):
             for kernel in copy.deepcopy(work.profile.kernels[len(stage.profile.kernels) :]):

@@ -22,6 +22,9 @@ SANITIZERS = ("memcheck", "racecheck")
 REST = "sweep"
 INDUCTOR = "inductor"
 ORDER = (CHECKS, QUICK, REAL_SIZES, CANDIDATES, MODEL, WHOLE_STEP, *SANITIZERS, REST, INDUCTOR)
+# A cold torch.compile takes a fraction of it. Beyond it a variant hangs, and would on every resume.
+_PATIENCE_SECONDS = 180
+_PATIENCE_FOR_A_MODEL_SECONDS = 360
 
 
 @dataclass(frozen=True)
@@ -30,11 +33,12 @@ class Work:
     profile: Profile  # with the kernels to run, in order
     settings: Settings
     bench: type[Bench] = Bench
+    patience: float = _PATIENCE_SECONDS
 
 
 def plan_stages(kit: Path, held: contents.Contents) -> dict[str, Work]:
-    def whole(name: str, bench: type[Bench] = Bench) -> Work:
-        return Work(kit / name, read_bundle(kit / name), Settings(), bench)
+    def whole(name: str) -> Work:
+        return Work(kit / name, read_bundle(kit / name), Settings())
 
     def if_packed(name: str) -> str | None:
         return str(kit / name) if (kit / name).exists() else None
@@ -78,7 +82,12 @@ def plan_stages(kit: Path, held: contents.Contents) -> dict[str, Work]:
     return first | {
         CANDIDATES: whole(contents.CANDIDATES),
         MODEL: whole(contents.MODEL),
-        WHOLE_STEP: whole(contents.WHOLE_STEP, WholeStepBench),
+        WHOLE_STEP: replace(
+            whole(contents.WHOLE_STEP),
+            settings=Settings(step_folder=str(kit / contents.WHOLE_STEP)),
+            bench=WholeStepBench,
+            patience=_PATIENCE_FOR_A_MODEL_SECONDS,
+        ),
         **dict.fromkeys(
             SANITIZERS, part([k for k in rule_alone if k.case in held.sanitized], untimed)
         ),

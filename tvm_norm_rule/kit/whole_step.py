@@ -1,53 +1,93 @@
-"""Times a whole model's step in the Relax VM, and compares its logits with PyTorch's."""
+"""Times each variant of a decoder as it generates, once its logits are seen to be PyTorch's."""
 
-import math
-from functools import partial
+import time
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tvm
 from tvm.runtime.vm import VirtualMachine
 
-from ..profile.records import STOCK, Argument, Kernel, Variant
-from ..profile.run.bench import Bench
+from ..profile.records import Kernel, Variant, decode, read_json
+from ..profile.run.bench import Bench, Loader, Settings
 from ..profile.run.check import WrongResult
-from ..profile.run.runners import Peers, Runner, tvm_stream
+from ..profile.run.clocks import Reading, read_clocks
+from ..profile.run.machine import Machine
+from ..profile.run.timing import summary
+from . import contents, step_peers
+from .step_peers import Decode
+from .step_recipe import Recipe, random_decoder, text_of
 
-# Of the logits' norm. Thirty layers in float16 stay well under it.
-_TOLERANCE = 0.03
-
-
-def draw_arguments(arguments: list[Argument]) -> list[np.ndarray]:
-    """Draw tokens, a causal mask and weights. RandomState gives the same in every NumPy."""
-    random = np.random.RandomState(0)
-    (tokens, mask, *weights) = arguments
-
-    def draw(weight: Argument) -> np.ndarray:
-        noise = random.standard_normal(weight.shape)
-        return 1 + noise / 10 if len(weight.shape) == 1 else noise / math.sqrt(weight.shape[-1])
-
-    drawn = [draw(weight).astype(weight.dtype) for weight in weights]
-    ids = random.randint(weights[0].shape[0], size=tokens.shape).astype(tokens.dtype)
-    return [ids, np.triu(np.full(mask.shape, -6e4, mask.dtype), 1), *drawn]
+METHOD = "wall clock from the call for a token until the GPU is idle"
+# Of the logits' norm, against float32. A wrong position or weight gives over 50%.
+_TOLERANCE = 0.08
 
 
 class WholeStepBench(Bench):
-    """Each variant's library is a whole model. The reference's only gives the logits."""
+    """A kernel is here a context, and each variant's library is the whole decoder."""
 
-    def _checked_runners(self, kernel: Kernel, peers: Peers) -> tuple[dict[str, Runner], bool]:
-        device = self._machine.device
-        values = [tvm.runtime.tensor(array, device) for array in draw_arguments(kernel.arguments)]
-        want = VirtualMachine(self._load(str(kernel.reference)), tvm.cpu())["main"]().numpy()
+    def __init__(
+        self, load: Loader, machine: Machine, settings: Settings, at: Callable[[str], None]
+    ) -> None:
+        super().__init__(load, machine, settings, at)
+        self._folder = Path(str(settings.step_folder))
+        self._recipe = decode(Recipe, read_json(self._folder / contents.RECIPE))
+        lack = step_peers.lack()
+        self._peer_names = () if lack else step_peers.NAMES
+        if lack:
+            self.notes.append(f"PyTorch's decoder was left out: {lack}.")
+        else:
+            self.environment["peers"] = step_peers.versions()
 
-        def checked_runner(variant: Variant) -> Runner:
-            step = VirtualMachine(self._load(variant.steps[0].library), device)["main"]
-            got = step(*values)[0].numpy().astype(np.float32)
-            error = np.linalg.norm(got - want) / np.linalg.norm(want)
-            if not error <= _TOLERANCE:
-                fault = "NaN" if np.isnan(error) else f"{error:.0%} away from PyTorch's"
-                if variant.name != STOCK:
-                    raise WrongResult(f"its logits are {fault}")
-                # Still the baseline that users have: fast math makes its squares NaN.
-                variant.error = f"its logits are {fault}"
-            return Runner([partial(step, *values)], list, partial(tvm_stream, device))
+    def run(self, kernel: Kernel, failed: Mapping[str, str] | None = None) -> Reading | None:
+        kernel.variants += map(Variant, self._peer_names)
+        for variant in kernel.variants:
+            variant.error = (failed or {}).get(variant.name, variant.error)
+        (context,) = kernel.arguments[0].shape
+        decoders = self._each_variant(kernel, lambda variant: self._checked(variant, context))
 
-        return self._each_variant(kernel, checked_runner), True
+        # They take turns, so each finds none of its data in the cache, and all see the same clocks.
+        seconds: dict[str, list[float]] = {name: [] for name in decoders}
+        for token in text_of(self._recipe.config, context)[-1]:
+            for name, decode_token in decoders.items():
+                self._at(name)
+                start = time.perf_counter()
+                decode_token(token)
+                self._machine.device.sync()
+                seconds[name].append(time.perf_counter() - start)
+        for variant in (v for v in kernel.variants if v.name in seconds):
+            if not self._machine.is_stand_in:
+                variant.timing = summary(seconds[variant.name], METHOD)
+        return read_clocks() if decoders else None
+
+    def _checked(self, variant: Variant, context: int) -> Decode:
+        prompt, warm_up, _ = text_of(self._recipe.config, context)
+        if variant.name in self._peer_names:
+            decode_token = step_peers.behind_prompt(variant.name, self._model, prompt, context)
+        else:
+            decode_token = self._behind_prompt(variant.steps[0].library, prompt)
+        for token in warm_up:
+            logits = decode_token(token)()
+        wanted = np.load(self._folder / contents.LOGITS.format(context))
+        error = np.linalg.norm(logits - wanted) / np.linalg.norm(wanted)
+        if not error <= _TOLERANCE:
+            raise WrongResult(f"its logits are {error:.0%} away from PyTorch's in float32")
+        return decode_token
+
+    def _behind_prompt(self, library: str, prompt: list[int]) -> Decode:
+        machine = VirtualMachine(self._load(library), self._machine.device)
+        machine["load"](self._weights)
+        machine["prefill"](tvm.runtime.tensor(np.array(prompt, "int64")))
+        decode_token = machine["decode"]
+        return lambda token: decode_token(token).numpy
+
+    @cached_property
+    def _weights(self) -> dict[str, tvm.runtime.Tensor]:
+        weights = self._recipe.weights.items()
+        return {name: tvm.runtime.tensor(weight.values()) for name, weight in weights}
+
+    @cached_property
+    def _model(self) -> Any:
+        return random_decoder(self._recipe.config)[0].cuda()

@@ -11,7 +11,7 @@ from ..models.config import QUANTIZATIONS, ModelConfig, config_of
 from ..records import ProfileError
 
 logger = logging.getLogger("tvm_norm_rule.profile")
-_DEFAULTS = {"quantization": "q4f16_1", "prefill": 128, "batch": 1, "context": 512}
+_DEFAULTS: dict[str, Any] = {"quantization": "q4f16_1", "prefill": 128, "batch": 1, "context": 512}
 _NO_MLC = "mlc-llm cannot be imported"
 
 
@@ -56,7 +56,7 @@ class Request:
         if is_mlc and not isinstance(self._source.keys.get("model_config"), dict):
             raise ProfileError(f"{self._source.path}: model_config is missing")
         # On the CPU a large model's unscheduled kernels take a quarter of a second for each token.
-        defaults: dict[str, Any] = _DEFAULTS | ({"prefill": 6} if options.target == "llvm" else {})
+        defaults = _DEFAULTS | ({"prefill": 6} if options.target == "llvm" else {})
         defaults["quantization"] = self._source.keys.get("quantization") if is_mlc else "q4f16_1"
         for name, default in defaults.items():
             setattr(options, name, getattr(options, name) or default)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 import tvm
 
@@ -17,6 +18,7 @@ from .runners import NotCovered, Peers, Runner, library_runner
 from .timing import Stopwatch
 
 Loader = Callable[[str], tvm.runtime.Module]
+Made = TypeVar("Made")
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Settings:
     flashinfer: str | None = None  # the path of its prebuilt library
     timed: bool = True  # or results are only checked
     cute_library: str | None = None  # the path of a kit's compiled quack and FlashInfer
+    step_folder: str | None = None  # the path of a kit's whole step
     only_peers: list[str] | None = None  # of those that are installed
 
 
@@ -111,7 +114,7 @@ class Bench:
         runners = self._each_variant(kernel, checked_runner)
         return runners, 2 * kernel.bytes >= tensors.size_in_bytes(kernel.arguments)
 
-    def _each_variant(self, kernel: Kernel, make: Callable[[Variant], Runner]) -> dict[str, Runner]:
+    def _each_variant(self, kernel: Kernel, make: Callable[[Variant], Made]) -> dict[str, Made]:
         runners = {}
         for variant in (v for v in kernel.variants if not v.error and not v.absent):
             self._at(variant.name)
