@@ -80,6 +80,8 @@ FIXES = {
     "`clamp`": formula(lambda t, x: x.clamp(-x.float().max() / 2, x.float().max() / 3), "float16"),
     "`cumsum`": formula(lambda _, x: (x > 0).cumsum(-1)),
     "`slice`": first_positions,
+    "`narrow`": formula(lambda _, x: x.narrow(-1, 1, 2)),
+    "`index_put`": formula(lambda t, x: x.index_copy(1, t.tensor([5]), x[:, :1] * 2)),
     "`select`": formula(lambda _, x: x[:, -1] + x[:, -3, -2:-1]),
     "`div` of integers": formula(lambda _, x: (x.long() / 4 + x.long() / (x.long() + 99)).float()),
     "`div` with rounding": formula(
@@ -92,11 +94,12 @@ FIXES = {
     "`copy`": formula(lambda t, x: t.ops.aten.copy(x, x * 2) + x),
     "fp8": formula(lambda t, x: x.to(t.float8_e4m3fn).float()),
 }
+DYNAMIC = ("`slice`", "`empty`", "`narrow`")
 
 
 def matches_pytorch(torch, name, importer):
     module, x = FIXES[name](torch)
-    shapes = ({1: torch.export.Dim("n", max=256)},) if name in ("`slice`", "`empty`") else None
+    shapes = ({1: torch.export.Dim("n", max=256)},) if name in DYNAMIC else None
     program = torch.export.export(module, (x,), dynamic_shapes=shapes)
     (got,), want = Model(importer(program)).run(as_numpy(x)), as_numpy(module(x))
     assert (got.dtype, got.shape) == (want.dtype, want.shape)
@@ -126,8 +129,8 @@ def test_tvm_still_needs_the_fix(torch, name):
 
 @pytest.mark.parametrize(
     "forward",
-    [lambda x: x[:, -1], lambda x: (9 * x).long() / x.shape[1], lambda x: x.narrow(-1, 1, 2)],
-    ids=["select", "div", "narrow"],
+    [lambda x: x[:, -1], lambda x: (9 * x).long() / x.shape[1]],
+    ids=["select", "div"],
 )
 def test_a_dynamic_length_as_an_operand(torch, forward):
     module, shapes = module_of(torch, forward), ({1: torch.export.Dim("n")},)

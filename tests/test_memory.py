@@ -85,15 +85,17 @@ def growing():
 
 
 @pytest.mark.standin
-def test_sizes_that_grow_by_one_share_a_few_buffers():
-    main = relax.VirtualMachine(tvm_norm_rule.compile(growing(), TARGET), tvm.cuda())["main"]
+@pytest.mark.parametrize("pipeline", [None, "default"])
+def test_sizes_that_grow_by_one_share_a_few_buffers_where_tvm_piles_them_up(pipeline):
+    built = tvm_norm_rule.compile(growing(), TARGET, relax_pipeline=pipeline)
+    main = relax.VirtualMachine(built, tvm.cuda())["main"]
     weight = on_gpu(np.ones(256, "float32"))
     held = standin.driver().standin_bytes_held()
     for rows in range(1, 129):
         got = main(on_gpu(np.full((rows, 256), 2, "float32")), weight).numpy()
         assert_close(got, np.full(256, 256.0 * rows), "float32", steps=50)
-    # A buffer for each size would be 16 times the largest.
-    assert standin.driver().standin_bytes_held() - held <= 3 * 128 * 256 * 4
+    is_bounded = standin.driver().standin_bytes_held() - held <= 3 * 128 * 256 * 4
+    assert is_bounded == (pipeline is None)
 
 
 @pytest.mark.parametrize(

@@ -142,6 +142,18 @@ def test_a_write_to_an_input_in_any_pipeline(torch, forward):
         assert_same_calls(torch, module, args, main, device)
 
 
+def test_tvms_own_importer_still_drops_a_write(torch):
+    from tvm.relax.frontend.torch import from_exported_program as stock
+
+    module, x = (
+        module_of(torch, lambda _, x: x.add_(1) * 2),
+        tvm.runtime.tensor(np.ones(4, "float32")),
+    )
+    built = tvm.compile(stock(torch.export.export(module, (torch.ones(4),))), HOST)
+    relax.VirtualMachine(built, tvm.cpu())["main"](x)
+    assert (x.numpy() == 1).all()
+
+
 def test_each_machine_keeps_its_own_buffers_also_if_they_start_equal(torch):
     def forward(self, x):
         self.keys[:, 1:] = self.keys[:, :-1].clone()

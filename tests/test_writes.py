@@ -126,6 +126,32 @@ def test_an_add_and_norm_updates_both_its_inputs_in_the_norms_kernels(shape):
     assert plan and model.launches in (None, 1 if shape[1] < 70000 else 2)
 
 
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [
+        (("n", "w"), 1),
+        pytest.param((2, 70001), 1, marks=pytest.mark.slow),
+        pytest.param((2, 96, 50), 1, marks=pytest.mark.slow),
+        pytest.param((1, 40000, 8), 1, marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.parametrize("spread", [False, True])
+def test_a_layer_norm_that_overwrites_its_input(shape, axis, spread):
+    def build(x):
+        centred = x - op.mean(x, [axis], True)
+        variance = op.mean(centred * centred, [axis], True)
+        assign(x, centred * op.rsqrt(variance + relax.const(1e-5)))
+        return relax.Tuple([])
+
+    mod = FuseNorms()(writing_module(build, x=(shape, "float32")))
+    kernel = Kernel(scheduled(mod["fused_layer_norm"], spread=spread))
+    for sizes in [(3, 77), (1, 70000)] if "w" in shape else [shape]:
+        x = np.random.default_rng(0).normal(0.3, 1, sizes).astype("float32")
+        want = normed(x - x.mean(axis, float, keepdims=True), axis)
+        kernel.run(x)
+        assert_close(x, want, "float32", steps=8)
+
+
 @pytest.mark.standin  # on a GPU, a failed assertion ends the process's use of it
 @pytest.mark.parametrize("pipeline", PIPELINES)
 def test_a_position_beyond_the_cache_stops_the_kernel_before_it_stores(pipeline):

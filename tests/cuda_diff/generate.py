@@ -1,6 +1,6 @@
 """`python generate.py FOLDER INPUT...` writes the CUDA of each input into the folder.
 
-It uses public names only, so that it works with the package of any commit.
+It needs public names only, so that it works with the package of any commit.
 """
 
 import json
@@ -14,6 +14,14 @@ import tvm
 from tvm import tirx
 
 import tvm_norm_rule
+
+try:  # so that long rows have the launches that a model gets
+    from tvm_norm_rule.codegen.workspaces import with_spread_rows as spread
+except ImportError:
+
+    def spread(func):
+        return func
+
 
 TYPES = r"bool|half\d?|float\d?|double\d?|u?(?:char|short|int|longlong)\d?|u?int\d+_t|_*nv_\w+"
 DECLARATION = re.compile(rf"\b(?:{TYPES})\*? (?:__restrict__ )?(\w+)(?=\[| =|[;,)])")
@@ -59,7 +67,7 @@ def text_of(program, arch, candidates, dependent_launch):
         rule = tvm_norm_rule.NormRule(dependent_launch=dependent_launch)
         schedules = rule.apply(program, target, True) or []
         chosen = schedules if candidates else schedules[:1]
-        return "".join(text_of_function(schedule.mod["main"], target) for schedule in chosen)
+        return "".join(text_of_function(spread(each.mod["main"]), target) for each in chosen)
 
     lowered = tvm_norm_rule.get_pipeline(target, dependent_launch=dependent_launch)(program)
     text = ""

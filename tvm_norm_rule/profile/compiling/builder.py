@@ -16,6 +16,7 @@ from tvm.s_tir import dlight as dl
 from tvm.target import Target
 
 from ... import compat, nvrtc, sass
+from ...codegen import build_hooks
 from ...codegen.workspaces import with_spread_rows
 from ...pipeline import stock_scheduling
 from ...rule import NormRule
@@ -50,6 +51,7 @@ class Builder:
         target = Target(target)
         if target.kind.name not in ("cuda", "llvm"):
             raise ProfileError(f"the target must be cuda or llvm, not {target.kind.name}")
+        build_hooks.install()  # a write has an assertion, also in a model without a norm
         self.target = target
         self.on_gpu = target.kind.name == "cuda"
         self.arch = str(target.attrs["arch"]) if self.on_gpu else None
