@@ -29,9 +29,10 @@ def test_getting_started_generates_what_pytorch_does(tmp_path):
 
     build, run = python_blocks(PAGE)
     verdicts = run_program(build.replace("sm_90", ARCH), tmp_path, gpu=False).splitlines()
-    assert len(verdicts) >= 2 and all(": rms_norm of width 576: " in line for line in verdicts)
+    kinds = {line.split(": ")[1] for line in verdicts}
+    assert kinds == {"rms_norm of width 576", "write of width 64"}
     text = run_program(WITHOUT_OUR_PACKAGE + run + SAVING, tmp_path)
-    assert verdicts[0] in (ROOT / PAGE).read_text()
+    assert sum(line in (ROOT / PAGE).read_text() for line in verdicts) == 2
     assert text.startswith("The capital of France is Paris.")
 
     last, tokenizer = np.load(tmp_path / "last.npz"), AutoTokenizer.from_pretrained(NAME)
