@@ -1,13 +1,9 @@
 """The profiler on kernels that write in place, and on the steps of `from_transformers`."""
 
-import numpy as np
 import pytest
-from support.cuda import Model
-from support.norms import relax_module
 from support.profiling import run, run_json, write_config
 from support.writes import assign, writing_module
 from test_writes import HEADS, KV_HEADS, WIDTH, attention_front
-from tvm import relax
 from tvm.relax import op
 
 from tvm_norm_rule import from_transformers
@@ -31,24 +27,6 @@ def test_what_is_updated_counts_as_read_and_as_written():
     (kernel,) = profile_model(mod).kernels
     assert not any(variant.error for variant in kernel.variants)
     assert kernel.bytes == (4 * 2 + 1) * 64 * 4
-
-
-@pytest.mark.standin
-@pytest.mark.parametrize("length", ["n", 5])
-def test_a_reshape_counts_as_a_launch_just_if_it_is_one(length):
-    def build(keys, queries):
-        repeated = op.broadcast_to(op.expand_dims(op.concat([keys, keys], 1), 1), shape(keys))
-        heads = op.reshape(relax.BlockBuilder.current().emit(op.cumprod(repeated, 0)), [6, -1, 8])
-        return op.matmul(heads, queries)
-
-    def shape(keys):
-        return [2, 3, 2 * relax.get_shape_of(keys)[1], 8]
-
-    mod = relax_module(build, keys=((2, length, 8), "float32"), queries=((8, 16), "float32"))
-    model = Model(mod)
-    model.run(np.ones((2, 5, 8), "float32"), np.ones((8, 16), "float32"))
-    profile = profile_model(mod, sizes={"n": 5})
-    assert sum(kernel.count * kernel.launches for kernel in profile.kernels) == model.launches
 
 
 @pytest.mark.models

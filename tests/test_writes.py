@@ -173,6 +173,13 @@ def test_on_the_cpu_it_is_an_index_error():
         main(*map(tvm.runtime.tensor, front_inputs(mod, [CONTEXT])))
 
 
+def test_old_values_that_are_read_behind_a_write_are_still_the_old_ones():
+    mod = writing_module(lambda x: assign(x, x * x) - x, x=((8,), "float32"))
+    x = np.arange(8, dtype="float32")
+    (difference,), (squares,) = call(Model(mod).function, [x])
+    np.testing.assert_array_equal([difference, squares], [x * x - x, x * x])
+
+
 class Program:
     """Random reads and writes of two tensors, each step in Relax and in NumPy.
 

@@ -9,11 +9,12 @@ from tvm import relax, tirx
 from .. import compat
 from ..compat import Expr, op_name
 
-# From the pool's page to 1 GiB, a size becomes one of these. All below it together are smaller.
-_POWERS_OF_TWO = [1 << bits for bits in range(12, 31)]
-# Beyond, it becomes a multiple of an eighth of one of these, which adds a quarter at most.
-_LARGE_POWERS_OF_TWO = [1 << bits for bits in range(31, 39)]
-_STEPS_IN_A_LARGE_POWER = 8
+# The sizes that are allocated. From the pool's page to 1 GiB they double, so all smaller ones
+# together take less than one. From there to 256 GiB, each is at most a quarter above the last.
+_SIZES = (
+    *(1 << bits for bits in range(12, 31)),
+    *(quarters << bits - 2 for bits in range(30, 38) for quarters in (5, 6, 7, 8)),
+)
 
 
 @tvm.transform.module_pass(opt_level=0, name="RoundDynamicAllocations")
@@ -42,11 +43,16 @@ class _Rounder(relax.PyExprMutator):
 
 
 def _rounded(size: Expr) -> Expr:
-    """Choose by comparisons, as Relax cannot have a call such as `log2` in a shape."""
-    rounded = size
-    for power in reversed(_POWERS_OF_TWO + _LARGE_POWERS_OF_TWO):
-        limit = tirx.const(power, "int64")
-        step = limit // _STEPS_IN_A_LARGE_POWER
-        within = limit if power in _POWERS_OF_TWO else (size + step - 1) // step * step
-        rounded = tirx.Select(size <= limit, within, rounded)
-    return rounded
+    """Return the least of `_SIZES` that holds it, or else the size itself.
+
+    It only compares. Relax cannot have a call such as `log2` in a shape, and TVM 0.26 cannot
+    divide by a number of over 32 bits.
+    """
+
+    def among(sizes: list[Expr]) -> Expr:
+        if len(sizes) == 1:
+            return sizes[0]
+        smaller, larger = sizes[: len(sizes) // 2], sizes[len(sizes) // 2 :]
+        return tirx.Select(size <= smaller[-1], among(smaller), among(larger))
+
+    return among([*(tirx.const(each, "int64") for each in _SIZES), size])

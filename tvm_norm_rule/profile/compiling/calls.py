@@ -311,7 +311,7 @@ class _Walker:
                 arguments.append(found[0].argument(str(buffer.dtype), found[1]))
         is_known = len(arguments) == len(func.params)
         self._record(
-            call.args[0].name_hint,
+            compat.name_of(call.args[0]),
             func if is_known else None,
             arguments if is_known else [],
             inputs,

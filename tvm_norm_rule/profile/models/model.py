@@ -11,6 +11,7 @@ from tvm import relax
 from tvm.ir.transform import Pass
 from tvm.target import Target
 
+from ... import compat
 from ...compat import GLOBAL_SYMBOL
 from ...decoder.marks import LIMIT_ATTRIBUTE, STEP_ATTRIBUTE
 from ...passes.weights import ReadWeightsInPlace
@@ -105,7 +106,9 @@ def entries_of(mod: tvm.IRModule, function: str | None, sizes: Mapping[str, int]
     """Return that function, or else each one that can be called from outside."""
     if not isinstance(mod, tvm.IRModule):
         raise ProfileError(f"a Relax module is needed, not a {type(mod).__name__}")
-    functions = {n.name_hint: f for n, f in mod.functions_items() if isinstance(f, relax.Function)}
+    functions = {
+        compat.name_of(n): f for n, f in mod.functions_items() if isinstance(f, relax.Function)
+    }
     public = sorted(name for name, func in functions.items() if GLOBAL_SYMBOL in func.attrs)
     steps = {
         str(f.attrs[STEP_ATTRIBUTE]): n for n, f in functions.items() if STEP_ATTRIBUTE in f.attrs
