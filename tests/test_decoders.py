@@ -189,6 +189,7 @@ def test_a_full_context_is_an_error_and_a_saved_folder_has_its_end_tokens(tmp_pa
         ("gpt2", 2000, "it has 1024 positions"),
         ("gpt2", 2.5, "context must be a whole number"),
         ("qwen3_next", 64, "linear_attention layers have a state"),
+        ("trocr", 64, "cannot tell the shapes"),
         ("roberta", 64, "cannot take this roberta"),
     ],
 )

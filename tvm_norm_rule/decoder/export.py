@@ -8,6 +8,7 @@ from tvm import relax
 
 from .. import compat
 from ..frontend.torch_import import from_exported_program
+from ..writes.bindings import outermost_bindings
 from .attention import Attention, emit_attention
 from .library import Steps
 from .model import end_tokens_of, has_experts, refusal
@@ -60,6 +61,8 @@ def _imported(step: Step, length: int, weights: dict[str, tvm.runtime.Tensor]) -
     mod, params = relax.frontend.detach_params(mod)
     # It makes one product of the parts of a joined one, and one mask of those of all layers.
     mod = relax.transform.CanonicalizeBindings()(relax.transform.EliminateCommonSubexpr()(mod))
+    if _has_unknown_shapes(mod["main"]):
+        raise refusal(step.model, "TVM cannot tell the shapes in its step")
 
     # A shared weight is a parameter for each of its names, of which the step reads one.
     main = mod["main"]
@@ -70,6 +73,14 @@ def _imported(step: Step, length: int, weights: dict[str, tvm.runtime.Tensor]) -
     kept = [*main.params[:inputs], *read]
     mod["main"] = relax.Function(kept, main.body, None, main.is_pure, main.attrs)
     return mod
+
+
+def _has_unknown_shapes(func: relax.Function) -> bool:
+    """Return whether a tensor has no shape, and is not given one, as after a slice by a tensor."""
+    bindings = list(outermost_bindings(func))
+    given = {binding.value for binding in bindings if isinstance(binding, relax.MatchCast)}
+    kinds = (compat.type_of(binding.var) for binding in bindings if binding.var not in given)
+    return any(isinstance(kind, compat.TensorType) and kind.shape is None for kind in kinds)
 
 
 def _attention(node: Any, importer: Any) -> relax.Expr:

@@ -21,7 +21,7 @@ from .step_peers import Decode
 from .step_recipe import Recipe, random_decoder, text_of
 
 METHOD = "wall clock from the call for a token until the GPU is idle"
-# Of the logits' norm, against float32. A wrong position or weight gives over 50%.
+# Of the logits' norm, against float32. PyTorch's bfloat16 has 2%, another token 50%.
 _TOLERANCE = 0.08
 
 
