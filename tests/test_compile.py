@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import tvm
+import tvm_ffi
 from support.cuda import ARCH, checked, on_gpu
 from support.graphs import random_arguments
 from support.norms import assert_close, relax_module
@@ -81,7 +82,7 @@ def test_a_users_source_hook_is_kept_and_an_archive_is_said_to_hold_source(monke
         built = tvm_norm_rule.compile(model())
         assert tvm.get_global_func(name)("", None) == "// mine\n"
     finally:
-        compiler.tvm_ffi.remove_global_func(name)
+        tvm_ffi.remove_global_func(name)
     assert built.mod.imports[0].imports[0].inspect_source("cuda").startswith("// mine")
     with pytest.warns(UserWarning, match="holds CUDA source"):
         built.export_library(str(tmp_path / "model.tar"))

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import tvm
 from support.cuda import (
     TARGET,
     Kernel,
@@ -164,6 +165,10 @@ def norm(x, w):
     return op.nn.rms_norm(x, w, [-1])
 
 
+def behind_a_kernel(x):
+    return relax.BlockBuilder.current().emit(op.nn.softmax(x))
+
+
 def written(x, w, v):
     return norm(x, w), relax.call_dps_packed("may_write", (w,), compat.type_of(w))
 
@@ -183,11 +188,30 @@ def written(x, w, v):
     ids=["weight", "unknown", "input", "const", "both", "one of two", "computed", "passed on"],
 )
 def test_which_arguments_count_as_constant(build, num_input, constants):
-    mod = relax_module(build, x=((2, 8), "float32"), w=((8,), "float32"), v=((8,), "float32"))
+    kinds = {"x": ((2, 8), "float32"), "w": ((8,), "float32"), "v": ((8,), "float32")}
+    mod = relax_module(lambda x, w, v: build(behind_a_kernel(x), w, v), **kinds)
     if num_input:
         mod["main"] = mod["main"].with_attr("num_input", num_input)
     norms = [func for func in launches(MarkConstants()(lower(mod))) if explain(func, H100)]
     assert norms and all(list(f.attrs.get(CONSTANTS_ATTRIBUTE, ())) == constants for f in norms)
+
+
+def test_a_functions_first_kernel_waits_for_its_weights_as_the_caller_may_have_just_written_them():
+    mod = relax_module(
+        lambda x, w: norm(behind_a_kernel(norm(op.reshape(x, (2, 8)), w)), w),
+        x=((16,), "float32"),
+        w=((8,), "float32"),
+    )
+    mod["main"] = mod["main"].with_attr("num_input", 1)
+    with tvm.transform.PassContext(disabled_pass=["FuseOps"]):
+        kernels = launches(MarkConstants()(lower(mod)))
+    norms = [func for func in kernels if explain(func, H100)]
+    assert [list(func.attrs.get(CONSTANTS_ATTRIBUTE, ())) for func in norms] == [[], [1]]
+
+
+def list_as_constants(graph, first):
+    main = graph.mod["main"]
+    graph.mod["main"] = main.with_attr(CONSTANTS_ATTRIBUTE, list(range(first, len(main.params))))
 
 
 def test_weights_packed_in_a_tuple_count_too():
@@ -196,7 +220,7 @@ def test_weights_packed_in_a_tuple_count_too():
             self.norm = relax.frontend.nn.RMSNorm(8, -1, bias=False)
 
         def forward(self, x):
-            return self.norm(x)
+            return self.norm(relax.frontend.nn.softmax(x))
 
     x, packed = relax.frontend.nn.spec.Tensor((2, 8), "float32"), {"param_mode": "packed"}
     mod, _ = Layer().export_tvm({"forward": {"x": x, "$": packed}})
@@ -211,7 +235,7 @@ def test_weights_packed_in_a_tuple_count_too():
 )
 def test_get_pipeline_reads_weights_early_unless_they_are_looked_up(build, early):
     graph, before = Graph(build), count()
-    graph.mod["main"] = graph.mod["main"].with_attr("num_input", 0)
+    list_as_constants(graph, 0)
     graph.arguments = list(map(on_gpu, graph.arguments))
     assert graph.check(Model(graph.mod, pipeline)).launches == count() - before == 1
     read = [standin.driver().standin_bytes_read_early(descriptor(t)[0]) for t in graph.arguments]
@@ -242,7 +266,9 @@ def marked(mod):
 
 
 def layer_with_a_weight():
-    mod = relax_module(norm, x=((2, 8), "float32"), w=((8,), "float32"))
+    mod = relax_module(
+        lambda x, w: norm(behind_a_kernel(x), w), x=((2, 8), "float32"), w=((8,), "float32")
+    )
     mod["main"] = mod["main"].with_attr("num_input", 1)
     return lower(mod)
 
@@ -272,7 +298,7 @@ def test_a_weight_that_a_lookup_may_choose_is_loaded_behind_the_wait():
         return concat([first, rows], 0).take(index, 0).norm()
 
     graph = Graph(build, n=12)
-    graph.mod["main"] = graph.mod["main"].with_attr("num_input", 2)
+    list_as_constants(graph, 2)
     graph.arguments = list(map(on_gpu, graph.arguments))
     assert graph.check(Model(graph.mod, pipeline)).launches == 1
     read = [standin.driver().standin_bytes_read_early(descriptor(t)[0]) for t in graph.arguments]

@@ -156,13 +156,7 @@ def test_a_kernel_may_read_its_own_tables():
     np.testing.assert_allclose(got, np.cos(x), rtol=1e-14)
 
 
-def test_tvms_cumsum_may_rely_on_a_warps_lockstep():
-    x = np.arange(700).reshape(2, 350)
-    mod = relax_module(lambda x: relax.op.cumsum(x, -1), x=(x.shape, "int64"))
-    np.testing.assert_array_equal(Model(mod, relax.get_default_pipeline).run(x)[0], x.cumsum(-1))
-
-
-def test_any_other_kernel_may_not():
+def test_no_kernel_may_rely_on_a_warps_lockstep():
     swap = "__shared__ float s[128]; s[threadIdx.x] = x_ptr[0]; y_ptr[0] = s[threadIdx.x ^ 1];"
 
     def edit(source):

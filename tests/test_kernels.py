@@ -259,7 +259,7 @@ def test_broadcast_operands_and_a_scalar_epsilon():
     assert_close(got, np.where(mask, want, x), "float32")
 
 
-def test_one_pass_variance_keeps_its_formula_and_shares_a_barrier():
+def test_a_one_pass_variance_is_summed_about_its_mean():
     x, k = te.placeholder((3, 2048), "float32", "x"), te.reduce_axis((0, 2048), "k")
     both = te.comm_reducer(
         lambda a, b: (a[0] + b[0], a[1] + b[1]), lambda *_: (tirx.const(0.0),) * 2
@@ -275,4 +275,6 @@ def test_one_pass_variance_keeps_its_formula_and_shares_a_barrier():
     kernel = Kernel(scheduled(func))
     Spec((3, 2048), "float32", centre=True, weight=None).check(kernel)
     assert explain(func, TARGET).kind == "layer_norm"
-    assert kernel.source.count("__syncthreads") == 1
+    far = np.resize(np.arange(80000, 80004, dtype="float32"), (3, 2048))
+    kernel.run(far, y := np.zeros_like(far))
+    np.testing.assert_allclose(y, (far - 80001.5) / np.sqrt(1.25), atol=1e-4)

@@ -11,29 +11,31 @@ import pytest
 import tvm_norm_rule
 
 ROOT = Path(tvm_norm_rule.__file__).parent
-KERNEL = "compat ir analysis schedule codegen"
+KERNEL = "compat ir analysis schedule codegen workarounds"
 COMPILER = f"{KERNEL} rule writes frontend fuse verdicts passes lowering pipeline nvrtc sass"
 # What each part may import. The profiler's shared modules count as `profile`.
 MAY_IMPORT = {
     "compat": "",
     "sass": "",
-    "nvrtc": "sass",
+    "callbacks": "",
+    "nvrtc": "sass callbacks",
     "_moved": "",
     "standin": "",
     "ir": "compat",
     "analysis": "compat ir",
     "schedule": "compat ir",
-    "codegen": "compat ir schedule",
+    "codegen": "compat ir schedule workarounds",
+    "workarounds": "compat ir analysis schedule codegen frontend",
     "rule": KERNEL,
     "writes": "compat codegen",
-    "frontend": "compat ir writes",
-    "fuse": "compat ir analysis writes frontend",
+    "frontend": "compat ir writes workarounds",
+    "fuse": "compat ir analysis writes frontend workarounds",
     "verdicts": f"{KERNEL} rule fuse",
     "passes": "compat ir analysis codegen writes fuse",
     "lowering": f"{KERNEL} rule fuse verdicts passes",
     "pipeline": COMPILER,
     "cuda_runtime": "",
-    "compiler": f"{COMPILER} cuda_runtime",
+    "compiler": f"{COMPILER} cuda_runtime callbacks",
     "decoder": "compat ir codegen writes frontend passes",
     "mlc": COMPILER,
     "profile": "",
@@ -94,7 +96,6 @@ def test_no_two_modules_import_each_other():
     [
         ("plan", "Plan"),
         ("norm", "Refusal"),
-        ("torch_import", "torch_convert_map"),
         ("onnx_import", "from_onnx"),
         ("profile.records", "read_profile"),
         ("profile.config", "load_config"),

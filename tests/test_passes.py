@@ -5,8 +5,8 @@ import logging
 import numpy as np
 import pytest
 import tvm
-from support.cuda import TARGET, Kernel, KernelFault, Model
-from support.graphs import launches, lower, random_arguments
+from support.cuda import TARGET, KernelFault, Model
+from support.graphs import lower, random_arguments
 from support.graphs import run as run_on_host
 from support.norms import assert_close, relax_module
 from support.profiling import run_json
@@ -107,20 +107,6 @@ def test_tvms_own_pass_still_raises_on_a_product_with_itself():
 
 
 @pytest.mark.standin
-def test_a_vector_times_100_rows_writes_100_values_where_tvms_own_pass_writes_more():
-    def run(fuse):
-        mod = relax_module(lambda x, w: op.matmul(x, T(w)), x=((1, 64), F32), w=((100, 64), F32))
-        with TARGET:
-            (func,) = launches(dl.ApplyDefaultSchedule(dl.gpu.GEMV())(lower(fuse(mod))))
-        (x, w), y = random_arguments(mod), np.zeros((1, 100), F32)
-        Kernel(func).run(x, w, y)
-        np.testing.assert_allclose(y, x @ w.T, atol=1e-4)
-
-    run(ReadWeightsInPlace())
-    with pytest.raises(KernelFault, match="out of bounds"):
-        run(relax.transform.FuseTransposeMatmul())
-
-
 def test_the_profiler_names_the_copies_and_does_not_credit_the_rule(tmp_path, capsys, no_gpu):
     def build(x, w):
         return op.matmul(x, T(w))

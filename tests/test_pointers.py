@@ -102,12 +102,17 @@ def test_a_model_names_the_misaligned_tensor():
 @pytest.mark.parametrize(
     "more", [{}, {"centre": True, "then": "add"}], ids=["rms", "layer and add"]
 )
-def test_any_input_may_be_any_output(width, more):
+def test_an_output_may_be_any_input_that_it_is_computed_from(width, more):
     spec = Spec(("n", width), residual=True, **more)
     kernel, inputs = Kernel(scheduled(spec.func())), spec.random_inputs(n=2, h=5000)
     wanted = spec.reference(inputs)
     for names in itertools.permutations(sorted(set(inputs) - {"w"}), 2):
         given = {name: array.copy() for name, array in inputs.items()}
+        # What is added behind the norm is no part of the sum, so its load could come too late.
+        if list(inputs).index(names[1]) == 3:
+            with pytest.raises(ValueError, match="Tensors #3 and #5 are the same"):
+                kernel.run(*given.values(), *(given[name] for name in names))
+            continue
         kernel.run(*given.values(), *(given[name] for name in names))
         for name, want in zip(names, wanted):
             assert_close(given[name], want, "float16")

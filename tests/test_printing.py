@@ -53,7 +53,7 @@ def test_the_docs_show_what_is_printed(page):
 @pytest.mark.parametrize(
     ("build", "words"),
     [
-        (embedded, "input0[768*input1[row] + column]"),
+        (embedded, "input0[768*t0 + column]"),
         (lambda g: concat([g.input(2, 8), g.input(2, 24)], 1).norm(), " if [8 <= column] else "),
     ],
     ids=["lookup", "concatenation"],

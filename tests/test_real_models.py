@@ -9,7 +9,7 @@ from support.cuda import TARGET, Model
 from support.profiling import run, run_json
 from tvm import relax
 
-from tvm_norm_rule import explain_module, from_onnx, lowering, torch_convert_map
+from tvm_norm_rule import explain_module, from_exported_program, from_onnx, lowering
 
 pytestmark = pytest.mark.models
 PROMPT = "The capital of France is"
@@ -21,7 +21,6 @@ class Decoder:
     def __init__(self, name, dtype):
         import torch
         from transformers import AutoModelForCausalLM, AutoTokenizer
-        from tvm.relax.frontend.torch import from_exported_program
 
         class NextLogits(torch.nn.Module):
             def __init__(self):
@@ -41,9 +40,7 @@ class Decoder:
         program = torch.export.export(
             self.reference, self._inputs(self.prompt), dynamic_shapes=({1: n}, {2: n, 3: n})
         )
-        imported = from_exported_program(
-            program, keep_params_as_input=True, custom_convert_map=torch_convert_map()
-        )
+        imported = from_exported_program(program, keep_params_as_input=True)
         self.mod, params = relax.frontend.detach_params(imported)
         self.weights = [tensor.copyto(tvm.cuda()) for tensor in params["main"]]
 
@@ -146,14 +143,13 @@ def convnext(torch):
 @pytest.mark.parametrize("make", [resnet_block, convnext])
 def test_a_vision_block_with_seeded_weights_matches_pytorch(make):
     import torch
-    from tvm.relax.frontend.torch import from_exported_program
 
     torch.manual_seed(0)
     module, inputs, norms = make(torch)
     for parameter in module.eval().parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
     program = torch.export.export(module, inputs)
-    mod = from_exported_program(program, custom_convert_map=torch_convert_map())
+    mod = from_exported_program(program)
     verdicts = explain_module(mod, TARGET)
     assert len(verdicts) == norms and all(verdicts.values())
     (got,), want = Model(mod).run(*(x.numpy() for x in inputs)), module(*inputs).detach().numpy()
@@ -163,7 +159,6 @@ def test_a_vision_block_with_seeded_weights_matches_pytorch(make):
 @pytest.mark.parametrize("decomposed", [False, True])
 def test_group_norm_without_weights_and_amax_from_pytorch(decomposed):
     import torch
-    from tvm.relax.frontend.torch import from_exported_program
 
     class Scaled(torch.nn.Module):
         def forward(self, x):
@@ -173,7 +168,7 @@ def test_group_norm_without_weights_and_amax_from_pytorch(decomposed):
     x = 80000 + torch.arange(3 * 8 * 16.0).remainder(4).view(3, 8, 16)
     program = torch.export.export(Scaled(), (x,))
     program = program.run_decompositions() if decomposed else program
-    model = Model(from_exported_program(program, custom_convert_map=torch_convert_map()))
+    model = Model(from_exported_program(program))
     (got,) = model.run(x.numpy())
     np.testing.assert_allclose(got, np.resize([-1, -1 / 3, 1 / 3, 1], got.shape), atol=1e-4)
     assert model.launches in (1, None)

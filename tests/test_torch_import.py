@@ -9,19 +9,16 @@ from support.graphs import launches, lower
 from support.norms import assert_close, numpy_type
 from tvm import relax
 
-from tvm_norm_rule import FuseNorms, compat, torch_convert_map
+from tvm_norm_rule import FuseNorms, compat, from_exported_program
 
 pytestmark = pytest.mark.models
 
 
-def as_cuda(module, x, **options):
+def as_cuda(module, x):
     """Imports `module`, which must become one kernel, and gives a function that runs it."""
     import torch
-    from tvm.relax.frontend.torch import from_exported_program
 
-    imported = from_exported_program(
-        torch.export.export(module, (x,)), keep_params_as_input=True, **options
-    )
+    imported = from_exported_program(torch.export.export(module, (x,)), keep_params_as_input=True)
     mod = lower(FuseNorms()(relax.frontend.detach_params(imported)[0]))
     (func,) = launches(mod)
     kernel, call = Kernel(scheduled(func)), mod["main"].body.blocks[0].bindings[0].value
@@ -95,7 +92,7 @@ def test_native_layer_norm_gives_its_real_statistics_in_float32(affine):
         )
 
     module, x = module_of(forward, torch.float16), torch.randn(2, 5, 320).half() + 1
-    mean, rstd, y = as_cuda(module, x, custom_convert_map=torch_convert_map())(module, x)
+    mean, rstd, y = as_cuda(module, x)(module, x)
     assert [str(array.dtype) for array in (y, mean, rstd)] == ["float16", "float32", "float32"]
     with torch.no_grad():
         for got, want in zip((y, mean, rstd), module.double()(x.double()), strict=True):
@@ -122,12 +119,9 @@ def test_torchs_own_rms_norm(with_rstd):
 
 def built_and_run(module, x):
     import torch
-    from tvm.relax.frontend.torch import from_exported_program
 
     program = torch.export.export(module, (x,))
-    (got,) = Model(from_exported_program(program, custom_convert_map=torch_convert_map())).run(
-        as_numpy(x)
-    )
+    (got,) = Model(from_exported_program(program)).run(as_numpy(x))
     return got
 
 

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from .compiler import compile
     from .decoder import from_transformers
     from .frontend.onnx_import import from_onnx
-    from .frontend.torch_import import from_exported_program, torch_convert_map
+    from .frontend.torch_import import from_exported_program
     from .fuse import FuseNorms
     from .ir.refusal import Cause, Refusal
     from .pipeline import explain_module, get_pipeline
@@ -34,7 +34,6 @@ __all__ = [
     "from_onnx",
     "from_transformers",
     "get_pipeline",
-    "torch_convert_map",
 ]
 
 # Loaded on first use, so that a machine with only TVM's runtime can import the package.
@@ -51,7 +50,6 @@ _MODULE_OF = {
     "from_onnx": "frontend.onnx_import",
     "from_transformers": "decoder",
     "get_pipeline": "pipeline",
-    "torch_convert_map": "frontend.torch_import",
 }
 
 

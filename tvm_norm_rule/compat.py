@@ -52,7 +52,7 @@ GLOBAL_SYMBOL = "global_symbol"  # also of a Relax function; only a public one h
 IS_SCHEDULED = "tirx.is_scheduled"
 IS_HOST_FUNCTION = "tirx.is_host_func"
 OP_PATTERN = "op_pattern"
-BROADCAST, OPAQUE = 1, 8  # two of its values, from OpPatternKind
+BROADCAST, REDUCTION, OPAQUE = 1, 3, 8  # some of its values, from OpPatternKind
 # Those of a kernel that is written out in TIR, and that FuseOps is to leave by itself.
 KERNEL_ATTRIBUTES = {"s_tir": True, "tirx.noalias": True, OP_PATTERN: OPAQUE}
 LAUNCH_ATTRIBUTE = "tirx.kernel_launch_params"
@@ -74,6 +74,7 @@ POWER = "tirx.pow"
 SQRT = "tirx.sqrt"
 RSQRT = "tirx.rsqrt"
 SIGMOID = "tirx.sigmoid"
+PURE_EXTERN = "tirx.call_pure_extern"
 LAZY_SELECT = tirx.if_then_else(tirx.Var("any", "bool"), 0, 1).op.name
 _ADDRESS_OF = "tirx.address_of"
 
@@ -246,6 +247,11 @@ def map_nodes(stmt: tirx.Stmt, kinds: tuple[Any, ...], rewrite: Callable[[Any], 
     return tvm_ffi.structural_map(stmt, (kinds, rewrite))
 
 
+def is_same(a: Expr, b: Expr) -> bool:
+    """Return whether two expressions are written alike, in the same variables."""
+    return bool(tvm_ffi.structural_equal(a, b))
+
+
 def name_of(var: Any) -> str:
     return str(var.name if hasattr(var, "name") else var.name_hint)
 
@@ -331,7 +337,11 @@ def is_scalar(expr: relax.Expr) -> bool:
 
 def prim_value(number: int) -> relax.Expr:
     """Return the number as a scalar argument of a Relax call."""
-    value = tirx.IntImm("int64", number)
+    return as_argument(tirx.IntImm("int64", number))
+
+
+def as_argument(value: Expr) -> relax.Expr:
+    """Return a TIR expression as a scalar argument of a Relax call."""
     return relax.PrimValue(value) if hasattr(relax, "PrimValue") else value
 
 
@@ -372,6 +382,12 @@ def with_args(call: relax.Call, args: Sequence[relax.Expr]) -> relax.Call:
     """Return a Relax call like `call`, on other arguments."""
     types = call.sinfo_args if hasattr(call, "sinfo_args") else call.ty_args
     return relax.Call(call.op, list(args), call.attrs, types)
+
+
+def attributes_of(call: relax.Call) -> dict[str, Any]:
+    """Return the attributes of a Relax call, by the names that its operator takes them."""
+    fields = type(call.attrs).__tvm_ffi_type_info__.fields
+    return {field.name: getattr(call.attrs, field.name) for field in fields}
 
 
 def global_name(name: str, like: tvm.ir.GlobalVar | tirx.PrimFunc) -> tvm.ir.GlobalVar:

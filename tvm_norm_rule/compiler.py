@@ -4,6 +4,7 @@ import mmap
 import os
 import shutil
 import struct
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,13 +13,14 @@ from typing import Any
 from unittest.mock import patch
 
 import tvm
-import tvm_ffi
 from tvm import relax
 from tvm.ir.transform import Pass
 from tvm.support import nvcc
 from tvm.target import Target
 
 from . import nvrtc
+from .callbacks import overriding
+from .codegen import build_hooks
 from .cuda_runtime import is_runtime_loaded, missing_gpu
 from .pipeline import get_pipeline
 
@@ -26,6 +28,8 @@ from .pipeline import get_pipeline
 _SOURCE_HOOK = "tvm_callback_cuda_postproc"
 # Every architecture grants a block this much. dlight warns if it is not told.
 _SHARED_BYTES = 48 << 10
+# Held while os.environ is changed, as two threads would each put the other's change back.
+_ENVIRONMENT = threading.Lock()
 
 
 def compile(
@@ -45,11 +49,27 @@ def compile(
     target = _completed(target, no_gpu)
     pipeline = get_pipeline(target) if relax_pipeline is None else relax_pipeline
 
-    def build() -> tvm.runtime.Executable:
-        return tvm.compile(mod, target, relax_pipeline=pipeline, tir_pipeline=tir_pipeline)
+    build_hooks.install()  # the module may come from another process
+    lowered = [mod]
 
-    if target.kind.name != "cuda":
-        return build()
+    def noting(mod: tvm.IRModule) -> tvm.IRModule:
+        assert callable(pipeline)
+        lowered.append(pipeline(mod))
+        return lowered[-1]
+
+    def build() -> tvm.runtime.Executable:
+        relax_pipeline = noting if callable(pipeline) else pipeline
+        return tvm.compile(mod, target, relax_pipeline=relax_pipeline, tir_pipeline=tir_pipeline)
+
+    executable = _with_machine_code(build, target) if target.kind.name == "cuda" else build()
+    if isinstance(mod, tvm.IRModule):
+        executable.lowered = lowered[-1]  # for explain_module
+    return executable
+
+
+def _with_machine_code(
+    build: Callable[[], tvm.runtime.Executable], target: Target
+) -> tvm.runtime.Executable:
     arch = str(target.attrs["arch"])
     to_cubin = _cuda_compiler(arch)
     if is_runtime_loaded():
@@ -95,7 +115,7 @@ def _cuda_compiler(arch: str) -> Callable[[str], bytes]:
         headers = nvrtc.include_dirs()
         options = [line_info, *(f"-I{folder}" for folder in headers)]
         # TVM looks for the headers in a toolkit only, and NVIDIA's wheels are laid out like one.
-        with patch.dict(os.environ, CUDA_PATH=str(headers[0].parent)):
+        with _ENVIRONMENT, patch.dict(os.environ, CUDA_PATH=str(headers[0].parent)):
             return bytes(nvcc.compile_cuda(source, "cubin", arch, options, compiler="nvrtc"))
 
     wants_nvcc = os.environ.get("TVM_CUDA_COMPILE_MODE", "").lower() == "nvcc"
@@ -112,23 +132,16 @@ class _Program:
 def _compiling_aside(to_cubin: Callable[[str], bytes]) -> Iterator[list[_Program]]:
     """Compile each CUDA source that TVM generates. Without its CUDA runtime, TVM only stores it."""
     programs: list[_Program] = []
-    users_own = tvm.get_global_func(_SOURCE_HOOK, allow_missing=True)
 
-    def hook(source: str, target: Target) -> str:
-        source = str(source if users_own is None else users_own(source, target))
+    def hook(users_own: Callable, source: str, target: Target) -> str:
+        source = str(users_own(source, target))
         cubin = to_cubin(source)
         padded = source.ljust(len(cubin) + 1)
         programs.append(_Program(padded.encode(), cubin))
         return padded
 
-    tvm.register_global_func(_SOURCE_HOOK, hook, override=True)
-    try:
+    with overriding(_SOURCE_HOOK, hook, default=lambda source, _: source):
         yield programs
-    finally:
-        if users_own is None:
-            tvm_ffi.remove_global_func(_SOURCE_HOOK)
-        else:
-            tvm.register_global_func(_SOURCE_HOOK, users_own, override=True)
 
 
 class _CrossBuilt(tvm.runtime.Executable):

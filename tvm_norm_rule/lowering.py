@@ -19,9 +19,9 @@ from .fuse.left_norms import attach_refusals, without_attached_refusals
 from .fuse.prepare import fix_other_operators
 from .ir.refusal import Refusal
 from .passes.mark_constants import MarkConstants
-from .passes.single_terms import without_single_terms
 from .rule import NormRule
 from .verdicts import DECLINED_ATTRIBUTE, Verdicts, explain_kernels
+from .workarounds.single_terms import without_single_terms
 
 
 def operator_passes() -> list[Pass]:

@@ -12,9 +12,8 @@ from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-import tvm
-
 from . import sass
+from .callbacks import overriding
 
 INSTALL_HINT = "install the `cuda` extra: pip install '.[cuda]' in the project's folder"
 # As in tvm.support.nvcc, so that the code counted here is the code that TVM would run.
@@ -22,6 +21,7 @@ _OPTIONS = ("-default-device", "--use_fast_math", "--ptxas-options=--register-us
 _PREAMBLE = "#include <cuda/std/cstdint>\n" + "".join(
     f"using cuda::std::{sign}int{bits}_t;\n" for sign in ("", "u") for bits in (8, 16, 32, 64)
 )
+_COMPILE_CALLBACK = "tvm_callback_cuda_compile"
 _GLOBAL_ACCESS = re.compile(
     r"\b(?:ld|st)\.global(?:\.[a-zA-Z][\w:]*?)*?(?:\.v(\d))?\.[a-z]+(\d+)\s"
 )
@@ -164,17 +164,12 @@ def compiling_for(
 
     `compiled` may give a cubin that was made earlier for that source.
     """
-    name = "tvm_callback_cuda_compile"
 
     def to_cubin(source: str) -> bytearray:
         return bytearray(compiled(str(source)) or compile_cuda(str(source), arch).cubin)
 
-    original = tvm.get_global_func(name)
-    tvm.register_global_func(name, to_cubin, override=True)
-    try:
+    with overriding(_COMPILE_CALLBACK, lambda _, source: to_cubin(source)):
         yield
-    finally:
-        tvm.register_global_func(name, original, override=True)
 
 
 @cache

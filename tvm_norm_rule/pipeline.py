@@ -11,6 +11,7 @@ from tvm.relax.backend.cuda import pipeline as cuda_passes
 from tvm.target import Target
 
 from .compat import LEGALIZER
+from .fuse.prepare import fix_other_operators
 from .ir.refusal import Refusal
 from .lowering import kernel_passes, operator_passes, scheduling_passes
 from .passes.allocations import RoundDynamicAllocations
@@ -21,6 +22,10 @@ from .passes.weights import ReadWeightsInPlace
 from .rule import NormRule
 from .schedule.plan import Plan
 from .verdicts import Verdicts, explain_kernels
+from .workarounds.half_sums import scan_in_float32, sum_in_float32
+from .workarounds.kernels import RepairKernels, prepare_for_repairs
+from .workarounds.ordering import sort_by_keys, with_ordered_extremes
+from .workarounds.rewriting import as_pass
 from .writes.order import DropKeepAlives
 
 logger = logging.getLogger("tvm_norm_rule")
@@ -30,6 +35,7 @@ _FUSE_TIR = "FuseTIR"
 _SCHEDULE = "ApplyDefaultSchedule"
 _CAPTURE = "RewriteCUDAGraph"
 _KILL = "KillAfterLastUse"
+_SUM_IN_FLOAT32 = sum_in_float32.info.name
 
 
 def get_pipeline(
@@ -50,7 +56,9 @@ def get_pipeline(
     target = Target(target)
     rule = NormRule(plan, dependent_launch=dependent_launch)
     if target.kind.name == "llvm":
-        return _under_target(target, [*_stock_passes(target), *passes_to_executable(target)])
+        return _under_target(
+            target, [*stock_passes_to_kernels(target), *passes_to_executable(target)]
+        )
     if target.kind.name != "cuda":
         return relax.get_default_pipeline(target)
     passes = [
@@ -62,12 +70,22 @@ def get_pipeline(
     return _under_target(target, passes)
 
 
-def explain_module(mod: tvm.IRModule, target: Target | dict | str) -> dict[str, Plan | Refusal]:
+def explain_module(
+    mod: tvm.IRModule | tvm.runtime.Executable, target: Target | dict | str
+) -> dict[str, Plan | Refusal]:
     """Return NormRule's plan or its reason for declining for each norm, by the name of its kernel.
 
     A module that still has Relax operators is first lowered as `get_pipeline` would lower it.
+    For what `compile` has returned, they are those of that build.
     """
     target = Target(target)
+    if hasattr(mod, "lowered"):
+        return explain_kernels(mod.lowered, target)
+    if not isinstance(mod, tvm.IRModule):
+        raise TypeError(
+            "explain_module takes an IRModule, or what tvm_norm_rule.compile returns, "
+            f"not a {type(mod).__name__}"
+        )
     return explain_kernels(to_kernels(mod, target, passes_to_kernels(target)), target)
 
 
@@ -75,17 +93,23 @@ def passes_to_kernels(
     target: Target, report: Callable[[Verdicts], None] = lambda _: None
 ) -> list[Pass]:
     """Return the passes of `get_pipeline` from operators to unscheduled kernels."""
-    passes = _inserted(stock_passes_to_kernels(target), operator_passes(), before=_LEGALIZE)
+    passes = _inserted(stock_passes_to_kernels(target), operator_passes(), before=_SUM_IN_FLOAT32)
     return passes + kernel_passes(target, report) if target.kind.name == "cuda" else passes
 
 
 def stock_passes_to_kernels(target: Target, reads_weights_in_place: bool = True) -> list[Pass]:
-    """Return the same without the rule's passes. On CUDA, those for other kernels stay."""
-    passes = [step for step in _stock_passes(target) if step.info.name != _SCHEDULE]
+    """Return the same without the rule's passes. Those for other kernels stay."""
+    stock = [step for step in _stock_passes(target) if step.info.name != _SCHEDULE]
+    on_operators = [sum_in_float32, as_pass(with_ordered_extremes, "OrderExtremes")]
+    passes = [
+        scan_in_float32,
+        *_inserted(stock, on_operators, before=_LEGALIZE),
+        prepare_for_repairs,
+    ]
     if target.kind.name != "cuda":
-        return passes
+        return [sort_by_keys, as_pass(fix_other_operators, "FixOperators"), *passes]
     if reads_weights_in_place:
-        passes = _inserted(passes, [ReadWeightsInPlace()], before=_LEGALIZE)
+        passes = _inserted(passes, [ReadWeightsInPlace()], before=_SUM_IN_FLOAT32)
     return _inserted(passes, [PassScalarsAsShapes()], before=_FUSE_TIR)
 
 
@@ -101,7 +125,12 @@ def passes_to_executable(target: Target) -> list[Pass]:
     """Return the passes of `get_pipeline` behind the scheduling."""
     stock = cuda_passes if target.kind.name == "cuda" else cpu_passes
     final = _inserted(stock.finalize_passes(target), [RoundDynamicAllocations()], before=_KILL)
-    passes: list[Pass] = [DropKeepAlives(), *stock.dataflow_lower_passes(target), *final]
+    passes: list[Pass] = [
+        RepairKernels(),
+        DropKeepAlives(),
+        *stock.dataflow_lower_passes(target),
+        *final,
+    ]
     if target.kind.name != "cuda":
         return passes
     passes = [capturing_graphs() if step.info.name == _CAPTURE else step for step in passes]

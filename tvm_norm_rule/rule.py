@@ -22,6 +22,7 @@ from .schedule.launches import Arrangement, arrange, candidate_requests
 from .schedule.layout import Request
 from .schedule.plan import Plan
 from .schedule.threads import thread_counts
+from .workarounds.single_terms import schedule_with_single_terms
 
 logger = logging.getLogger("tvm_norm_rule")
 
@@ -67,11 +68,13 @@ class NormRule(GPUScheduleRule):
         """Return a schedule, or None for a function that is declined.
 
         With `tunable`, return a list of candidates, of which the default is the first.
+        A function that dlight's own rules would get wrong, for its sum of one term, is repaired and
+        then scheduled by those.
         """
         schedules = self.schedules(func, target, tunable)
         if isinstance(schedules, Refusal):
             _warn_of_fragment(func, target, schedules)
-            return None
+            return schedule_with_single_terms(func, target)
         return schedules if tunable else schedules[0]
 
     def schedules(

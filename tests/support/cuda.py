@@ -94,10 +94,11 @@ class Kernel:
 class Model:
     """A Relax module as users build and run it."""
 
-    def __init__(self, mod, pipeline=get_pipeline):
-        with nvrtc.compiling_for(ARCH):
-            built = tvm.compile(mod, TARGET, relax_pipeline=pipeline(TARGET))
-            self.function = relax.VirtualMachine(built, tvm.cuda())["main"]
+    def __init__(self, mod, pipeline=get_pipeline, target=TARGET):
+        with nvrtc.compiling_for(str(target.attrs["arch"])):
+            built = tvm.compile(mod, target, relax_pipeline=pipeline(target))
+            # TVM's pool would pad each tensor to whole pages, in which a stray access is not seen.
+            self.function = relax.VirtualMachine(built, tvm.cuda(), memory_cfg="naive")["main"]
         self._built = built
 
     @property

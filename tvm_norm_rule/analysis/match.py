@@ -13,6 +13,7 @@ from ..ir.values import ROOTS, is_square
 from .placement import place_outputs
 from .producers import NO_ROOT
 from .program import Program
+from .variance import with_stable_variances
 
 _STORED_TYPES = {
     "float16",
@@ -41,7 +42,7 @@ def _match(func: tirx.PrimFunc) -> Norm:
     program = Program(func)
     for buffer in program.params:
         _check_addressable(buffer)
-    parts = place_outputs(program)
+    parts = tuple(with_stable_variances(part, program.sizes) for part in place_outputs(program))
     for part in parts:
         _check_types(part)
     _check_in_place_use(parts, may_alias=UNALIASED_ATTRIBUTE not in func.attrs)

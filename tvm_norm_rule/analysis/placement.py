@@ -274,7 +274,7 @@ class _PartBuilder:
         guard = [condition.predicate for condition in conditions if condition.predicate]
         if not per_column:  # one thread stores it, so it needs no test for the first column
             guard = [test for test in guard if test.index != predicate(-self._column)]
-        return Output(access, value, tuple(guard), per_column, self._tracer.checks(box))
+        return Output(access, value, tuple(guard), per_column, self._tracer.checks(box, value))
 
     def _element_at_each_place(
         self, box: Box, place: Place, is_own_place: bool

@@ -8,7 +8,7 @@ from tvm import tirx
 
 from .. import compat
 from ..compat import Buffer, Expr, Op
-from ..ir.graph import Reducer, Value
+from ..ir.graph import Branch, Reducer, Value, ancestry, is_call
 from ..ir.index import (
     COLUMN,
     ONE,
@@ -87,6 +87,7 @@ class Tracer:
         self._covered_width = covered_width
         self._make = ValueFactory()
         self._elements: dict[_Element, Value] = {}
+        self._lookup_checks: dict[Value, list[Check]] = {}
         self._depth = self._open_reductions = self._work = 0
 
     def written(self, box: Box) -> tuple[Point, Value]:
@@ -100,7 +101,7 @@ class Tracer:
         element = _Element(store.buffer, tuple(point), box.producer)
         return element.point, self._element(element, box.loops)
 
-    def checks(self, box: Box) -> tuple[Check, ...]:
+    def checks(self, box: Box, stored: Value) -> tuple[Check, ...]:
         """Return the producer's own assertions, and that each looked-up index is within bounds."""
         producer = box.producer
         store = producer.store
@@ -117,7 +118,20 @@ class Tracer:
                 reason = f"the check of {producer.name} differs by column, or needs one of its sums"
                 raise Declined(Cause.UNSUPPORTED, reason)
             checks.setdefault(condition, Check(condition, message))
+        # A load on one side of a choice may have any index on the other.
+        for value in ancestry([stored], stop=_is_choice):
+            for check in self._lookup_checks.get(value, ()):
+                checks.setdefault(check.condition, check)
         return tuple(checks.values())
+
+    def _note_lookups(self, load: Expr, value: Value, reader: _Iteration) -> None:
+        """Note that `value` is right only if the indices that it looks up are within bounds."""
+        buffer = compat.loaded_buffer(load)
+        for at, index in enumerate(load.indices):
+            if reader.producer.looks_up(index):
+                condition = self._value(compat.is_within(index, buffer.shape[at]), reader)
+                check = Check(condition, f"an index into axis {at} is out of bounds")
+                self._lookup_checks.setdefault(value, []).append(check)
 
     def _element(self, element: _Element, loops: Loops | None = None) -> Value:
         if element in self._elements:
@@ -198,7 +212,9 @@ class Tracer:
 
     def _operation(self, expr: Expr, iteration: _Iteration) -> Value:
         if isinstance(expr, compat.Load):
-            return self._element(self._place(expr, iteration))
+            value = self._element(self._place(expr, iteration))
+            self._note_lookups(expr, value, iteration)
+            return value
         if isinstance(expr, tirx.Var) and expr in iteration.loops:
             position = iteration.loops[expr].without_promises
             return self._make.position(position, compat.dtype_of(expr))
@@ -350,6 +366,10 @@ class Tracer:
             and written[loop].without_promises == reader.loops[loop].without_promises
             for loop in shared
         )
+
+
+def _is_choice(value: Value) -> bool:
+    return isinstance(value, Branch) or is_call(value, compat.LAZY_SELECT)
 
 
 def _lookups(point: Point) -> set[Value]:

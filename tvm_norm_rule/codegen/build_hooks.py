@@ -1,4 +1,6 @@
-"""Adds the rule's passes to TVM's pipelines. They change nothing that TVM builds without them.
+"""Adds the rule's passes to TVM's pipelines.
+
+Of what TVM builds without them, they change only fp8 on the CPU.
 
 A schedule rule has no other say in how its function is built. The hooks are on the functions that
 look a TIR pipeline up, and on a pass that each Relax pipeline has. So they also hold for a pipeline
@@ -14,8 +16,13 @@ from tvm import relax, tirx
 from tvm.tirx import compilation_pipeline
 
 from .. import compat
-from .alignment import check_alignment
+from ..workarounds.float_bits import expand_float_bits
+from ..workarounds.kernels import RepairKernels
+from ..workarounds.nans import rewrite_extremes
+from ..workarounds.narrow_floats import emulate_fp8_on_the_cpu
+from ..workarounds.size_checks import CheckSizes
 from .intrinsics import is_wait, stop_unless
+from .pointers import around_checks
 from .workspaces import PlanWorkspaces
 
 
@@ -26,14 +33,15 @@ def install() -> None:
     # `tirx.build` calls the first for a named pipeline, and the second for a target's default.
     tirx.get_tir_pipeline = hooked
     compilation_pipeline.get_tir_pipeline = hooked
-    relax.transform.CallTIRRewrite = _behind_planning(relax.transform.CallTIRRewrite)
+    relax.transform.CallTIRRewrite = _behind_our_passes(relax.transform.CallTIRRewrite)
 
 
-def _behind_planning(make_pass: Callable[[], tvm.transform.Pass]) -> Callable:
+def _behind_our_passes(make_pass: Callable[[], tvm.transform.Pass]) -> Callable:
     @wraps(make_pass)
     def hooked() -> tvm.transform.Pass:
         stock = make_pass()
-        return tvm.transform.Sequential([PlanWorkspaces(), stock], name=stock.info.name)
+        ours = [RepairKernels(only_if_imported=True), CheckSizes(), PlanWorkspaces()]
+        return tvm.transform.Sequential([*ours, stock], name=stock.info.name)
 
     return hooked
 
@@ -41,16 +49,19 @@ def _behind_planning(make_pass: Callable[[], tvm.transform.Pass]) -> Callable:
 def _with_our_passes(get_pipeline: Callable[..., tuple]) -> Callable[..., tuple]:
     @wraps(get_pipeline)
     def hooked(*args: Any, **options: Any) -> tuple:
-        lowering, stock_host, stock_device = get_pipeline(*args, **options)
+        stock, for_host, stock_device = get_pipeline(*args, **options)
+        lowering = [
+            emulate_fp8_on_the_cpu,
+            around_checks(stock),
+            rewrite_extremes,
+            expand_float_bits,
+        ]
         marking = [] if compat.keeps_launch_attribute() else [_mark_dependent_launch]
-
-        def for_host() -> tvm.transform.Pass:
-            return tvm.transform.Sequential([check_alignment, stock_host()])
 
         def for_device() -> tvm.transform.Pass:
             return tvm.transform.Sequential([*marking, _lower_assertions, stock_device()])
 
-        return lowering, for_host, for_device
+        return tvm.transform.Sequential(lowering), for_host, for_device
 
     return hooked
 

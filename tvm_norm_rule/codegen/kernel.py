@@ -11,9 +11,10 @@ from ..ir.norm import CONSTANTS_ATTRIBUTE, NORM_ATTRIBUTE
 from ..schedule.device import Device
 from ..schedule.launches import Arrangement
 from ..schedule.tasks import Launch, Specialisation
-from .alignment import with_alignment, with_distinct
+from ..workarounds.narrow_floats import with_emulated
 from .block import Block
 from .indices import IndexWriter
+from .pointers import pointer_checks
 from .tir import KernelBuffers, Parameters, Stmts, is_shared, sequence, thread_loop, when
 from .workspaces import if_planned
 
@@ -35,9 +36,12 @@ def build_kernel(func: tirx.PrimFunc, arrangement: Arrangement, device: Device) 
             applies = if_planned(applies)
         stmts = when(applies, _launches(each, device, parameters), stmts)
 
-    func = func.with_body(_block("root", sequence(stmts)))
-    func = func.with_attr(NORM_ATTRIBUTE, arrangement.plan.to_json())
-    return with_alignment(with_distinct(func, arrangement.distinct), parameters.alignments)
+    tensors = [buffer for buffer in compat.buffer_params(func) if buffer is not None]
+    alignments = parameters.alignments
+    checks = pointer_checks(tensors, alignments, arrangement.outputs, arrangement.may_be_one)
+    func = func.with_body(_block("root", sequence(checks + stmts)))
+    func = with_emulated(func, device.emulated_types)
+    return func.with_attr(NORM_ATTRIBUTE, arrangement.plan.to_json())
 
 
 def _constants(func: tirx.PrimFunc) -> frozenset[Buffer]:

@@ -10,6 +10,7 @@ from ..compat import POWER, SIGMOID, Expr, Op
 from ..ir.graph import Call, Operation, Reduction, Value, is_call, is_operation
 from ..ir.norm import Part
 from ..ir.values import HALF_TYPES, Copier, is_square, literal
+from ..workarounds.nans import extreme
 from .power import safe_power
 
 _ROUNDED_DIVISION = "__fdiv_rn"
@@ -44,11 +45,18 @@ def _is_power_of_two(number: float | None) -> bool:
 
 def repeats_operands(value: Value) -> bool:
     """Return whether its form names each operand several times."""
-    return is_call(value, POWER) or (isinstance(value, Reduction) and not value.is_sum)
+    is_extreme = _is_float_extreme(value) or (isinstance(value, Reduction) and not value.is_sum)
+    return is_extreme or is_call(value, POWER)
+
+
+def _is_float_extreme(value: Value) -> bool:
+    return is_operation(value, Op.MAX, Op.MIN) and "float" in value.dtype
 
 
 def expression(value: Value, args: list[Expr]) -> Expr:
     """Return the TIR of an operation or a call."""
+    if _is_float_extreme(value):  # CUDA's own would drop a NaN
+        return extreme(is_operation(value, Op.MAX), *args)
     if isinstance(value, Operation):
         return compat.operation(value.op, value.dtype, args)
     assert isinstance(value, Call)

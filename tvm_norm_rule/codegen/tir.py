@@ -3,10 +3,13 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+import tvm
 from tvm import tirx
 from tvm.s_tir.dlight.base import get_bytes
 
+from .. import compat
 from ..compat import Buffer, Expr, flat_view
 
 Stmts = list[tirx.Stmt]
@@ -130,3 +133,43 @@ def thread_loop(index: tirx.Var, extent: Expr | int, tag: str, body: tirx.Stmt) 
     binding = tirx.IterVar(None, tirx.Var(tag, dtype), tirx.IterVar.ThreadIndex, tag)
     zero = tirx.IntImm(dtype, 0)
     return tirx.For(index, zero, extent, tirx.ForKind.THREAD_BINDING, body, binding)
+
+
+def with_loop(loop: tirx.For, **changes: Any) -> tirx.Stmt:
+    """Return the loop with another `kind` or `body`."""
+    kind, body = (changes.get(name, getattr(loop, name)) for name in ("kind", "body"))
+    ends = (loop.loop_var, loop.min, loop.extent)
+    return tirx.For(*ends, kind, body, loop.thread_binding, loop.annotations)
+
+
+def with_unrolled_vectors(func: tirx.PrimFunc, test: Callable[[tirx.For], bool]) -> tirx.PrimFunc:
+    """Unroll each vectorized loop for which the test holds."""
+
+    def rewrite(loop: tirx.For) -> tirx.Stmt:
+        is_chosen = loop.kind == tirx.ForKind.VECTORIZED and test(loop)
+        return with_loop(loop, kind=tirx.ForKind.UNROLLED) if is_chosen else loop
+
+    body = compat.map_nodes(func.body, (tirx.For,), rewrite)
+    return func if body.same_as(func.body) else func.with_body(body)
+
+
+def with_body(block: Any, body: tirx.Stmt, buffers: Sequence[Buffer] | None = None) -> tirx.Stmt:
+    """Return the block with another body, and perhaps other buffers that it allocates."""
+    regions = (block.iter_vars, block.reads, block.writes)
+    allocated = block.alloc_buffers if buffers is None else buffers
+    others = (block.match_buffers, block.annotations)
+    return compat.SBlock(*regions, block.name_hint, body, block.init, allocated, *others)
+
+
+def with_root(
+    func: tirx.PrimFunc, body: tirx.Stmt, buffers: Sequence[Buffer] | None = None
+) -> tirx.PrimFunc:
+    """Do the same to a function's root block."""
+    return func.with_body(compat.SBlockRealize([], True, with_body(func.body.block, body, buffers)))
+
+
+def element_region(buffer: Buffer, indices: Sequence[Expr]) -> Any:
+    ranges = [
+        tvm.ir.Range.from_min_extent(at, tirx.const(1, compat.dtype_of(at))) for at in indices
+    ]
+    return tirx.BufferRegion(buffer, ranges)

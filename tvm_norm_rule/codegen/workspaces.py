@@ -16,7 +16,8 @@ from tvm import relax, tirx
 from .. import compat
 from ..compat import GLOBAL_SYMBOL, IN_PLACE, TIR_CALLS, Buffer, Expr, op_name
 from ..ir.norm import NORM_ATTRIBUTE
-from .alignment import with_unchecked_tensors
+from .pointers import split_checks
+from .tir import sequence, with_root
 
 
 def if_planned(condition: Expr | None) -> Expr:
@@ -47,8 +48,8 @@ def with_spread_rows(func: tirx.PrimFunc) -> tirx.PrimFunc:
                 rest = rest.else_case
         return tirx.IfThenElse(condition, stmt.then_case, None if rest is None else turned_on(rest))
 
-    root = func.body.block
-    return _with_root(func, turned_on(root.body), root.alloc_buffers)
+    checks, launches = split_checks(func.body.block.body)
+    return with_root(func, sequence([*checks, turned_on(launches)]))
 
 
 @tvm.transform.module_pass(opt_level=0, name="PlanWorkspaces")
@@ -111,8 +112,7 @@ def _lifted(func: tirx.PrimFunc) -> tuple[tirx.PrimFunc, list[Buffer]] | None:
         return tirx.Evaluate(0) if stmt.buffer in set(workspaces) else stmt
 
     body = compat.map_nodes(root.body, (tirx.AllocBuffer,), without)
-    func = _with_root(func, body, [b for b in root.alloc_buffers if b not in set(workspaces)])
-    func = with_unchecked_tensors(func, len(workspaces))
+    func = with_root(func, body, [b for b in root.alloc_buffers if b not in set(workspaces)])
     return compat.with_outputs(func, workspaces), workspaces
 
 
@@ -128,15 +128,6 @@ def _host_allocations(stmt: tirx.Stmt | None) -> Iterator[tirx.AllocBuffer]:
         yield from _host_allocations(stmt.else_case)
     elif isinstance(stmt, compat.SBlockRealize):
         yield from _host_allocations(stmt.block.body)
-
-
-def _with_root(func: tirx.PrimFunc, body: tirx.Stmt, buffers: list[Buffer]) -> tirx.PrimFunc:
-    root = func.body.block
-    regions = (root.iter_vars, root.reads, root.writes)
-    block = compat.SBlock(
-        *regions, root.name_hint, body, None, buffers, root.match_buffers, root.annotations
-    )
-    return func.with_body(compat.SBlockRealize([], True, block))
 
 
 def _used_otherwise(func: relax.Function, mod: tvm.IRModule, lifted: dict) -> list[Any]:

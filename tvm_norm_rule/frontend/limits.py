@@ -8,6 +8,10 @@ import tvm
 _WHOSE_LIMIT = "The limit is TVM's, not tvm_norm_rule's."
 
 
+class Mistranslated(NotImplementedError):
+    """A converter's result would not be the model's."""
+
+
 def no_converter(operators: str, remedy: str = "") -> Exception:
     """Return the error for operators that the importer does not know."""
     cause = f"The model is not supported, as TVM's importer has no converter for {operators}."

@@ -107,12 +107,18 @@ def _rotary_embedding(node: Node) -> relax.Expr:
     if node.attrs.get("is_packed_batching", 0) or node.attrs.get("scale", 1.0) != 1:
         raise ValueError("RotaryEmbedding is supported without packed batching and a scale")
     shape = _known_shape(node)
-    half = compat.type_of(cos).shape.values[-1]
+    half = int(compat.type_of(cos).shape.values[-1])
+    if (width := node.attrs.get("rotary_embedding_dim", 0)) not in (0, 2 * half):
+        raise ValueError(
+            f"RotaryEmbedding has rotary_embedding_dim={width}, so its tables must be "
+            f"{width // 2} wide, and not {half}"
+        )
     heads_axis, length = (1, shape[2]) if node.rank == 4 else (2, shape[1])
+    heads = node.attrs.get("num_heads")  # an input of rank 4 shows them
     if node.rank == 3:
-        heads = node.attrs.get("num_heads") or shape[2] // (2 * int(half))
+        heads = heads or shape[2] // (2 * half)
         x = node.emit(op.reshape(x, [*shape[:2], heads, shape[2] // heads]))
-    if positions is not None and compat.type_of(positions).ndim == 1:  # that of the first token
+    if positions is not None and compat.type_of(positions).ndim <= 1:  # that of the first token
         steps = op.arange(0, length, dtype=compat.tensor_dtype(positions))
         positions = node.emit(op.expand_dims(op.add(steps, positions), 0))
 
@@ -120,7 +126,7 @@ def _rotary_embedding(node: Node) -> relax.Expr:
         rows = table if positions is None else op.take(table, positions, axis=0)
         return node.emit(op.expand_dims(rows, heads_axis))
 
-    turned = _rotated(node, x, angles(cos), angles(sin), int(half))
+    turned = _rotated(node, x, angles(cos), angles(sin), half)
     return op.reshape(turned, shape) if node.rank == 3 else turned
 
 

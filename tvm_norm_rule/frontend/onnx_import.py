@@ -2,18 +2,21 @@
 
 import warnings
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any
 
 import tvm
 from tvm import relax
 
+from .. import compat
+from ..workarounds.imported import finish_import
 from . import onnx_fused, onnx_norms
 from .limits import naming, no_converter
 from .onnx_norms import Node
 from .whole_norms import emit_whole_norm
 
-CONVERTERS = onnx_norms.CONVERTERS | onnx_fused.CONVERTERS
+_NORMS = onnx_norms.CONVERTERS | onnx_fused.CONVERTERS
 # The positions at which a one-element tensor is a part of the formula, and not a weight.
 _FORMULA_OPERANDS = {"Pow": slice(1, 2), "Clip": slice(1, 3)}
 # These stay in one piece if only their first output is asked for. Each with its kernel's name.
@@ -29,6 +32,10 @@ _WHOLE_NORMS = {
 }
 
 
+# The importer's methods that override none of TVM's.
+_HELPERS = ("_knows", "_converted", "_value_of")
+
+
 def from_onnx(
     model: Any,
     shape_dict: dict[str, list] | None = None,
@@ -37,7 +44,7 @@ def from_onnx(
     keep_params_in_input: bool = False,
     sanitize_input_names: bool = True,
 ) -> tvm.IRModule:
-    """Import as `tvm.relax.frontend.onnx.from_onnx` does, with every output of every norm right.
+    """Import as `tvm.relax.frontend.onnx.from_onnx` does, with each operator right or refused.
 
     With `keep_params_in_input`, scalars such as an exponent stay constants and are no parameters.
     """
@@ -51,18 +58,24 @@ def from_onnx(
         warnings.warn(str(error), stacklevel=2)
     stated = next((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), 1)
     importer = _importer_class()(shape_dict, dtype_dict, keep_params_in_input, sanitize_input_names)
-    return importer.from_onnx(model.graph, stated if opset is None else opset)
+    return finish_import(importer.from_onnx(model.graph, stated if opset is None else opset))
 
 
 @cache
 def _importer_class() -> type:
     from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
 
+    from ..workarounds import onnx_nodes, onnx_operators
+
+    converters = _NORMS | onnx_operators.CONVERTERS
+
     class Importer(ONNXGraphImporter):
         _params: dict[str, tuple]
 
         def _parse_graph_initializers(self, graph: Any) -> None:
             super()._parse_graph_initializers(graph)
+            # It holds each list, so that protobuf gives TVM the same object for it.
+            self._by_attributes = {id(a := n.attribute): (n, a) for n in _nodes(graph)}
             in_formulas = {
                 name
                 for node in _nodes(graph)
@@ -78,7 +91,7 @@ def _importer_class() -> type:
             self._params = {name: p for name, p in self._params.items() if p[0] not in scalars}
 
         def _check_for_unsupported_ops(self, graph: Any) -> None:
-            others = {node.op_type for node in graph.node} - set(CONVERTERS)
+            others = {node.op_type for node in graph.node} - set(_NORMS)
             if missing := sorted(name for name in others if not self._knows(name, graph)):
                 raise no_converter(", ".join(f"`{name}`" for name in missing))
 
@@ -94,17 +107,24 @@ def _importer_class() -> type:
 
             TVM raises for one, but MeanVarianceNormalization says "all" so.
             """
+            # TVM parses these just before it converts their node, which it does not pass on.
+            self._node = self._by_attributes[id(attributes)][0]
             empty = {a.name: () for a in attributes if a.type == a.INTS and not a.ints}
             return super()._parse_attr([a for a in attributes if a.name not in empty]) | empty
 
         def _convert_operator(self, name: str, inputs: list, attrs: dict, opset: int) -> relax.Expr:
+            with naming(lambda: f"`{name}`") if name not in _NORMS else nullcontext():
+                convert = partial(self._converted, name, opset)
+                return onnx_nodes.convert_rightly(convert, self._node, inputs, attrs, opset)
+
+        def _converted(self, name: str, opset: int, inputs: Any, attrs: dict) -> relax.Expr:
             stock = partial(super()._convert_operator, name, attrs=attrs, opset=opset)
-            if name not in CONVERTERS:
-                with naming(lambda: f"`{name}`"):
-                    return stock(inputs)
+            if name not in converters:
+                return stock(inputs)
 
             def convert(emit: Any, operands: Any) -> relax.Expr:
-                return CONVERTERS[name](Node(name, operands, attrs, opset, emit, stock))
+                node = Node(name, operands, attrs, opset, emit, stock, self._value_of)
+                return converters[name](node)
 
             def first_output(emit: Any, *operands: relax.Expr) -> relax.Expr:
                 result = convert(emit, type(inputs)(operands))
@@ -114,13 +134,18 @@ def _importer_class() -> type:
                 return emit_whole_norm(self.bb, _WHOLE_NORMS[name], first_output, list(inputs))
             return self.bb.normalize(convert(self.bb.emit, inputs))
 
+        def _value_of(self, operand: relax.Expr) -> Any:
+            weights = (value for var, value in self._params.values() if var.same_as(operand))
+            data = next(weights, compat.constant_data(operand))
+            return None if data is None else data.numpy()
+
     _check_overrides(Importer, ONNXGraphImporter)
     return Importer
 
 
 def _check_overrides(ours: type, stock: type) -> None:
     """Raise if TVM has renamed a private method. Its own converters would come back in silence."""
-    own = [name for name, value in vars(ours).items() if callable(value) and name != "_knows"]
+    own = [name for name, value in vars(ours).items() if callable(value) and name not in _HELPERS]
     if missing := [name for name in own if not hasattr(stock, name)]:
         raise RuntimeError(
             f"from_onnx does not support TVM {tvm.__version__}, whose ONNX importer has no "

@@ -24,6 +24,7 @@ class Node:
     opset: int
     emit: Emit
     stock: Callable[[list], relax.Expr]  # TVM's converter
+    value_of: Callable[[relax.Expr], Any]  # an array for a constant or a weight, and else None
 
     @property
     def dtype(self) -> str:

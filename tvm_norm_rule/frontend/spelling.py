@@ -23,6 +23,15 @@ def converted(emit: Emit, value: relax.Expr, dtype: str) -> relax.Expr:
     return value if compat.tensor_dtype(value) == dtype else emit(relax.op.astype(value, dtype))
 
 
+def as_tensor(emit: Emit, value: relax.Expr | float, dtype: str) -> relax.Expr:
+    """Return a number, a dynamic size or a tensor as a tensor of that type."""
+    if isinstance(value, (int, float)):
+        return relax.const(value, dtype)
+    if compat.is_scalar(value):
+        value = emit(relax.op.reshape(relax.op.arange(value, value + 1, dtype="int64"), ()))
+    return converted(emit, value, dtype)
+
+
 def widened(emit: Emit, value: relax.Expr) -> relax.Expr:
     return value if compat.tensor_dtype(value) == "float64" else converted(emit, value, "float32")
 

@@ -1,26 +1,15 @@
 """TVM's importer for torch.export, with what a published checkpoint needs to get through it."""
 
 from collections.abc import Callable, Mapping
-from functools import cache, partial
+from contextlib import nullcontext
 from typing import Any
 
 import tvm
+from tvm import relax
 
+from ..workarounds.imported import finish_import
 from ..writes.order import keep_writes
-from . import torch_norms, torch_operators, torch_writes
-from .limits import naming, no_converter
-
-Converter = Callable[[Any, Any], Any]  # of an fx node and TVM's importer
-# In bytes. TVM takes no tensor with less, and a memory-mapped checkpoint often has less.
-_ALIGNMENT = 64
-
-
-def torch_convert_map() -> dict[str, Converter]:
-    """Return this package's converters, for the `custom_convert_map` of TVM's own importer.
-
-    `tvm_norm_rule.from_exported_program` has them, and fixes what no converter can.
-    """
-    return torch_norms.CONVERTERS | torch_operators.CONVERTERS | torch_writes.CONVERTERS
+from . import torch_norms, torch_writes
 
 
 def from_exported_program(
@@ -29,16 +18,19 @@ def from_exported_program(
     keep_params_as_input: bool = False,
     unwrap_unit_return_tuple: bool = False,
     no_bind_return_tuple: bool = False,
-    custom_convert_map: Mapping[str, Converter] | None = None,
+    custom_convert_map: Mapping[str, Callable[[Any, Any], Any]] | None = None,
     run_ep_decomposition: bool = True,
 ) -> tvm.IRModule:
     """Import a `torch.export` program, as TVM's function of this name does.
 
     What the program writes in place, to an input or a buffer, the module writes too.
-    It adds the fixes in docs/tvm-faults.md. A converter in `custom_convert_map` takes the place
-    of this package's. An error names the operator that could not be imported.
+    Each operator gives PyTorch's result, or an error that names it. A converter in
+    `custom_convert_map` takes the place of this package's, and is not checked.
     """
     import torch  # here, as only those who call this need it
+
+    from ..workarounds.torch_sizes import NeedsWholeSlices
+    from .torch_importer import Importer
 
     if not isinstance(exported_program, torch.export.ExportedProgram):
         raise TypeError(
@@ -51,19 +43,26 @@ def from_exported_program(
     if has_writes:
         torch_writes.restore_writes(program, keep_params_as_input)
 
-    importer = _importer_class()()
-    stock = {name: partial(_by_tvm, convert) for name, convert in importer.convert_map.items()}
-    converters: dict[str, Converter] = {**stock, **torch_convert_map(), **torch_writes.RESTORED}
-    _check_operators(program, {*converters, *users_own})
-    converters = {name: partial(_named, convert) for name, convert in converters.items()}
-    mod = importer.from_exported_program(
-        program,
-        keep_params_as_input,
-        unwrap_unit_return_tuple,
-        no_bind_return_tuple,
-        converters | users_own,
-    )
-    return keep_writes(mod, "main") if has_writes else mod
+    def imported(cuts_slices_short: bool) -> tvm.IRModule:
+        importer = Importer(users_own, cuts_slices_short)
+        importer.add_converters_for(program)
+        mod = importer.from_exported_program(
+            program,
+            keep_params_as_input,
+            unwrap_unit_return_tuple,
+            no_bind_return_tuple,
+            importer.convert_map,
+        )
+        if has_writes:
+            mod = keep_writes(mod, "main")
+        if importer.has_dead_code:
+            mod["main"] = relax.analysis.remove_all_unused(mod["main"])
+        return finish_import(importer.sizes.attached(mod, program))
+
+    try:
+        return imported(cuts_slices_short=True)
+    except NeedsWholeSlices:
+        return imported(cuts_slices_short=False)
 
 
 def _without_writes(program: Any, decomposes: bool) -> Any:
@@ -93,7 +92,15 @@ def _without_writes(program: Any, decomposes: bool) -> Any:
     # PyTorch spells a roll as lookups, each a launch. TVM spells it as slices, which fuse.
     if _rolls_are_static(program):
         del decompositions[aten.roll.default]
-    return program.run_decompositions(decompositions)
+    # On a GPU, PyTorch would otherwise choose one of its own attention kernels, which TVM lacks.
+    attention = torch.nn.attention
+    with attention.sdpa_kernel(attention.SDPBackend.MATH) if _is_on_gpu(program) else nullcontext():
+        return program.run_decompositions(decompositions)
+
+
+def _is_on_gpu(program: Any) -> bool:
+    values = (node.meta.get("val") for node in program.graph.find_nodes(op="placeholder"))
+    return any(getattr(value, "is_cuda", False) for value in values)
 
 
 def _has_sparse_tensors(program: Any) -> bool:
@@ -117,71 +124,3 @@ def _rolls_are_static(program: Any) -> bool:
 
     rolls = program.graph.find_nodes(op="call_function", target=torch.ops.aten.roll.default)
     return bool(rolls) and all(map(is_static, rolls))
-
-
-def _check_operators(program: Any, known: set[str]) -> None:
-    """Name all the operators that have no converter at once, each where it is first used."""
-    import torch
-
-    missing: dict[str, str] = {}
-    graphs = (
-        m.graph for m in program.graph_module.modules() if isinstance(m, torch.fx.GraphModule)
-    )
-    for node in (node for graph in graphs for node in graph.nodes):
-        if node.op == "call_function" and node.target.__name__ not in known:
-            missing.setdefault(node.target.__name__, _described(node))
-    if missing:
-        raise no_converter(
-            ", ".join(missing.values()),
-            remedy=f"Give one as custom_convert_map[{next(iter(missing))!r}].",
-        )
-
-
-def _by_tvm(convert: Callable[[Any], Any], node: Any, _: Any) -> Any:
-    return convert(node)
-
-
-def _named(convert: Converter, node: Any, importer: Any) -> Any:
-    with naming(partial(_described, node)):
-        return convert(node, importer)
-
-
-def _described(node: Any) -> str:
-    """Name the node's operator, and the innermost submodule that calls it."""
-    name = getattr(node.target, "__name__", node.name)
-    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path]
-    return f"`{name}` in {paths[-1]}" if paths else f"`{name}`"
-
-
-@cache
-def _importer_class() -> type:
-    import torch
-    from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
-
-    class Importer(ExportedProgramImporter):
-        def create_input_vars(self, program: Any) -> tuple[dict, dict, dict]:
-            """Make a number of each dynamic `int`, such as a position. TVM takes only tensors."""
-            placeholders = program.graph.find_nodes(op="placeholder")
-            numbers = [n for n in placeholders if isinstance(n.meta.get("val"), torch.SymInt)]
-            for node in numbers:
-                node.meta["tensor_meta"] = torch.empty(())
-            weights, inputs, bounds = super().create_input_vars(program)
-            inputs.update({node.name: tvm.tirx.Var(node.name, "int64") for node in numbers})
-            return weights, inputs, bounds
-
-        @staticmethod
-        def _convert_data_type(dtype: Any, env: dict | None = None) -> str:
-            name = str(dtype).removeprefix("torch.")
-            is_fp8 = name in torch_operators.FP8_TYPES
-            return name if is_fp8 else ExportedProgramImporter._convert_data_type(dtype, env)
-
-        @staticmethod
-        def _convert_pytorch_tensor_to_tvm(tensor: Any) -> tvm.runtime.Tensor:
-            """Copy a tensor that DLPack refuses. TVM goes through NumPy, which lacks bfloat16."""
-            if tensor.layout == torch.strided:
-                is_usable = tensor.is_contiguous() and tensor.data_ptr() % _ALIGNMENT == 0
-                if not is_usable:
-                    tensor = tensor.detach().clone(memory_format=torch.contiguous_format)
-            return ExportedProgramImporter._convert_pytorch_tensor_to_tvm(tensor)
-
-    return Importer

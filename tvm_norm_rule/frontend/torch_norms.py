@@ -78,7 +78,7 @@ def _batch_norm(node: Any, importer: Any) -> tuple[relax.Expr, ...]:
     emit = importer.block_builder.emit
     x = importer.env[args["input"]]
     if compat.tensor_dtype(x) not in HALF_TYPES:
-        return importer.create_convert_map()[node.target.__name__](node)
+        return importer.stock_converters[node.target.__name__](node)
     given = (importer.env.get(args[n]) for n in ("running_mean", "running_var", "weight", "bias"))
     later_axes = node.args[0].meta["val"].ndim - 2
     mean, variance, weight, bias = (
@@ -88,6 +88,24 @@ def _batch_norm(node: Any, importer: Any) -> tuple[relax.Expr, ...]:
     deviation = relax.op.sqrt(relax.op.add(variance, relax.const(args["eps"], "float32")))
     y = emit(relax.op.divide(relax.op.subtract(widened(emit, x), mean), deviation))
     return (converted(emit, affine(emit, y, weight, bias), compat.tensor_dtype(x)),)
+
+
+def _instance_norm(node: Any, importer: Any) -> tuple[relax.Expr, ...]:
+    """Normalise each channel by its own statistics. PyTorch spells an instance norm that way."""
+    eps = arguments_of(node)["eps"]
+
+    def normalise(emit: Emit, x: relax.Expr, *weights: Any) -> Standardised:
+        rank = compat.type_of(x).ndim
+        norm = standardise(emit, x, [0, *range(2, rank)], eps)
+        gamma, beta = (None if w is None else per_channel(emit, w, rank - 2) for w in weights)
+        y = affine(emit, norm.y, gamma, beta)
+        return replace(norm, y=converted(emit, y, compat.tensor_dtype(x)))
+
+    if not uses_later_outputs(node):
+        return (_whole("instance_norm", normalise, node, importer),)
+    emit = importer.block_builder.emit
+    norm = normalise(emit, *_operands(node, importer))
+    return norm.y, *(emit(relax.op.reshape(value, [-1])) for value in (norm.mean, norm.rstd))
 
 
 def _over_last_axes(args: dict[str, Any], centre: bool) -> Normalise:
@@ -134,6 +152,7 @@ CONVERTERS: dict[str, Callable[[Any, Any], Any]] = {
     "native_layer_norm.default": _native_layer_norm,
     "rms_norm.default": _rms_norm,
     "_native_batch_norm_legit_no_training.default": _batch_norm,
+    "_native_batch_norm_legit.no_stats": _instance_norm,
     "group_norm.default": _group_norm,
     "native_group_norm.default": _native_group_norm,
 }

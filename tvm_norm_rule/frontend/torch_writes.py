@@ -12,12 +12,12 @@ import tvm
 from tvm import relax, tirx
 
 from .. import compat
+from ..workarounds.torch_arguments import by_tvm
 from ..writes.kernels import Write, copy_of, emit_in_place, emit_on_copy
 from ..writes.order import written_by
 from ..writes.place import Place
 from .spelling import converted
 from .torch_norms import arguments_of
-from .torch_operators import by_tvm
 from .torch_views import Assignment, Node, Step, assignment_of, is_masked, updates_to
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tvm import relax
 
+from ..analysis.placement import MAX_PARTS
 from ..compat import tensor_dtype
 from .graph import RESHAPES, Node, Region, in_order
 from .seeds import Seed
@@ -17,6 +18,7 @@ _MAX_NODES = 96
 _MAX_SIBLINGS = 16
 _EXTREMES = ("max", "min")
 _REPEATS = ("broadcast_to", "tile", "repeat")
+_JOINS = ("concat", "stack")
 _SLICES = ("split", "item", "strided_slice", "take")
 
 
@@ -206,11 +208,23 @@ class Growth:
         region = self.region
         new = in_order(set(nodes) - region.members)
         larger = Region(region.members.union(new), region.copies.difference(new))
-        if not new or len(larger.members) > _MAX_NODES or self._makes_cycle(larger):
+        if not new or len(larger.members) > _MAX_NODES or self._has_too_many_pieces(larger):
+            return []
+        if self._makes_cycle(larger):
             return []
         region.members = larger.members
         region.copies = larger.copies
         return new
+
+    def _has_too_many_pieces(self, region: Region) -> bool:
+        """Return whether it joins more results than the rule takes, which takes long to find out."""
+        behind = {node for node in region.members if node in self._around.seed_of}
+        pieces = 1
+        for node in in_order(region.members):
+            if not behind.isdisjoint(node.operands):
+                behind.add(node)
+                pieces += len(node.args) - 1 if node.op in _JOINS else 0
+        return pieces > MAX_PARTS
 
 
 def _is_counter(write: Node) -> bool:

@@ -1,7 +1,6 @@
 """Rewrites that come before the search for norms."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 import tvm
@@ -19,25 +18,25 @@ from ..frontend.spelling import (
 )
 from ..frontend.whole_norms import is_whole_norm
 from ..ir.values import HALF_TYPES
+from ..workarounds.rewriting import map_calls
 from .graph import shape_of
 from .scatter import expand_slice_scatter
 from .seeds import WHOLE_NORMS, may_hold_norms
 from .stock import ops_in
 
 _NORM_OPERATORS = (*WHOLE_NORMS, "nn.group_norm", "nn.instance_norm")
-Rewrite = Callable[[relax.Call, relax.PyExprMutator], relax.Expr]
 
 
 def fix_operators(mod: tvm.IRModule) -> tvm.IRModule:
     """Spell out the operators that TVM refuses to build, or builds with a wrong result."""
-    mod = _map_calls(fix_other_operators(mod), _expand_whole_norm, _expand_groups)
-    return _map_calls(mod, _widen_mean, where=may_hold_norms)
+    mod = map_calls(fix_other_operators(mod), _expand_whole_norm, _expand_groups)
+    return map_calls(mod, _widen_mean, where=may_hold_norms)
 
 
 def fix_other_operators(mod: tvm.IRModule) -> tvm.IRModule:
     """Do the part of `fix_operators` that a function without a norm may need too."""
-    mod = _map_calls(mod, _widen_vector_norm, _open_clip, expand_slice_scatter)
-    return _map_calls(mod, _widen_power)
+    mod = map_calls(mod, _widen_vector_norm, _open_clip, expand_slice_scatter)
+    return map_calls(mod, _widen_power)
 
 
 def has_whole_norm(func: tvm.ir.BaseFunc, mod: tvm.IRModule) -> bool:
@@ -50,29 +49,10 @@ def has_whole_norm(func: tvm.ir.BaseFunc, mod: tvm.IRModule) -> bool:
 
 def simplify(mod: tvm.IRModule) -> tvm.IRModule:
     """Drop aliases and dead code, and write each constant exponent as a plain scalar."""
-    mod = relax.transform.CanonicalizeBindings()(_map_calls(mod, _plain_exponent))
+    mod = relax.transform.CanonicalizeBindings()(map_calls(mod, _plain_exponent))
     for name, func in mod.functions_items():
         if isinstance(func, relax.Function):
             mod[name] = relax.analysis.remove_all_unused(func)
-    return mod
-
-
-def _map_calls(
-    mod: tvm.IRModule, *rewrites: Rewrite, where: Callable[[relax.Function], bool] = lambda _: True
-) -> tvm.IRModule:
-    @relax.expr_functor.mutator
-    class Mapper(relax.PyExprMutator):
-        def visit_call_(self, call: relax.Call) -> relax.Expr:
-            call = self.visit_expr_post_order(call)
-            for rewrite in rewrites:
-                call = rewrite(call, self)
-            return call
-
-    mapper = Mapper()
-    mod = mod.clone()
-    for name, func in mod.functions_items():
-        if isinstance(func, relax.Function) and compat.CODEGEN not in func.attrs and where(func):
-            mod[name] = mapper.visit_expr(func)
     return mod
 
 

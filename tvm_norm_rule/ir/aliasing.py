@@ -23,6 +23,7 @@ class Pair:
     result: Buffer
     is_direct: bool  # each element is computed from the input's element at the same place
     is_safe: bool  # each element is loaded only by the threads that store it, and before that
+    is_ordered: bool  # each store needs that load, so no compiler can put it first
 
 
 def pairs_in(parts: Sequence[Part]) -> Iterator[Pair]:
@@ -39,6 +40,7 @@ def pairs_in(parts: Sequence[Part]) -> Iterator[Pair]:
                 result,
                 is_direct=all(_is_direct(output, source) for output in outputs),
                 is_safe=all(_is_stored_by_its_loader(load, part, outputs) for part, load in own),
+                is_ordered=all(_needs(output, source) for output in outputs),
             )
 
 
@@ -69,6 +71,10 @@ def _loads_of(output: Output) -> list[Load]:
 
 def _is_same_place(load: Access, store: Access) -> bool:
     return load.offset == store.offset and load.span == store.span
+
+
+def _needs(output: Output, source: Buffer) -> bool:
+    return any(load.access.buffer.same_as(source) for load in _loads_of(output))
 
 
 def _is_direct(output: Output, source: Buffer) -> bool:

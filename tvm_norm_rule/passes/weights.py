@@ -9,8 +9,6 @@ from .. import compat
 from ..compat import op_name
 from ..fuse.graph import shape_of
 
-_GEMV_OUTPUTS_A_BLOCK = 16
-
 
 @tvm.transform.module_pass(opt_level=0, name="ReadWeightsInPlace")
 class ReadWeightsInPlace:
@@ -145,11 +143,7 @@ def _product(
         of_weight = weight(*_broadcast(batch, weight), *in_matrix).astype(operand_dtype)
         return te.sum(of_x.astype(dtype) * of_weight.astype(dtype), axis=k)
 
-    product = te.compute(shape, element, "NT_matmul" if is_transposed else "matmul")
-    is_vector = len(x.shape) == 1 or _is_one(x.shape[-2])
-    is_ragged = isinstance(shape[-1], tirx.IntImm) and shape[-1].value % _GEMV_OUTPUTS_A_BLOCK
-    # dlight's GEMV would write past the output. It guards the last store only in an epilogue.
-    return topi.identity(product) if is_vector and is_ragged else product
+    return te.compute(shape, element, "NT_matmul" if is_transposed else "matmul")
 
 
 def _broadcast(batch: list[compat.Expr], tensor: te.Tensor) -> list[compat.Expr]:

@@ -31,7 +31,8 @@ class Arrangement:
 
     plan: Plan  # what users are told
     specialisations: tuple[Specialisation, ...]  # the first that applies runs; the last always does
-    distinct: tuple[tuple[Buffer, Buffer], ...]  # inputs and outputs that may not be one tensor
+    outputs: frozenset[Buffer]
+    may_be_one: frozenset[tuple[Buffer, Buffer]]  # an input and an output, as one tensor
 
     def with_dependent_launch(self) -> "Arrangement":
         return replace(self, plan=replace(self.plan, dependent_launch=True))
@@ -46,8 +47,10 @@ def arrange(norm: Norm, device: Device, request: Request) -> Arrangement:
         plans.append(plan)
         found += [replace(each, conditions=conditions + each.conditions) for each in for_parts]
     possible = tuple(each for each in found if ZERO not in each.conditions)
-    unsafe = [(pair.source, pair.result) for pair in pairs_in(norm.parts) if not pair.is_safe]
-    return Arrangement(replace(plans[0], formula=format_norm(norm)), possible, tuple(unsafe))
+    outputs = frozenset(output.access.buffer for output in norm.outputs)
+    pairs = (pair for pair in pairs_in(norm.parts) if pair.is_safe and pair.is_ordered)
+    may_be_one = frozenset((pair.source, pair.result) for pair in pairs)
+    return Arrangement(replace(plans[0], formula=format_norm(norm)), possible, outputs, may_be_one)
 
 
 def candidate_requests(norm: Norm, device: Device) -> list[Request]:

@@ -224,7 +224,8 @@ int cudaMalloc(void** pointer, size_t size) {
   memory[uint64_t(*pointer)] = {uint64_t(*pointer), size};
   return ++allocations, cudaSuccess;
 }
-int cudaFree(void* pointer) { return memory.erase(uint64_t(pointer)), free(pointer), Status(); }
+// It succeeds after a fault too, as TVM frees in destructors, where an error ends the process.
+int cudaFree(void* pointer) { return memory.erase(uint64_t(pointer)), free(pointer), cudaSuccess; }
 int cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind kind, CUstream stream) {
   if (capturing && stream == capturing) return cudaErrorStreamCaptureUnsupported;
   if (kind == cudaMemcpyDeviceToDevice) Log("copy", size);

@@ -144,10 +144,8 @@ class Block {
   struct Touch { Register addresses; size_t size; Mask lanes; int first_thread; bool is_volatile; };
 
   // Between two barriers, a shared byte that one thread writes is no other thread's to touch.
-  // TVM's own reductions rely on a warp's lockstep, and mark those accesses volatile. Its cumsum
-  // relies on it too, and marks nothing.
+  // TVM's own reductions rely on a warp's lockstep, and mark those accesses volatile.
   void CheckRaces() {
-    bool in_lockstep = kernel_.name.rfind("gpu_2d_continuous_cumsum", 0) == 0;
     auto each_byte = [](const std::vector<Touch>& touches, auto f) {
       for (const Touch& t : touches)
         EachLane(t.lanes, [&](int l) {
@@ -155,7 +153,7 @@ class Block {
         });
     };
     auto check = [&](int at, int thread, bool is_volatile) {
-      int group = is_volatile || in_lockstep ? kWarp : 1;
+      int group = is_volatile ? kWarp : 1;
       if (writer_[at] >= 0 && writer_[at] / group != thread / group && !getenv("STANDIN_ALLOWS_RACES"))
         throw Fault("race on shared memory");
     };

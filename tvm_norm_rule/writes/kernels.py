@@ -5,7 +5,7 @@ to be written once. FuseNorms can make one a part of a norm's kernel.
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import tvm
@@ -13,7 +13,7 @@ from tvm import relax, s_tir, tirx
 
 from .. import compat
 from ..codegen import build_hooks
-from ..codegen.tir import sequence
+from ..codegen.tir import element_region, sequence
 from ..compat import Buffer, Expr
 from .place import Operand, Place, Point
 
@@ -150,18 +150,17 @@ def _nest(name: str, shape: Point, serial: range, body: Callable[[Point], tirx.S
     loads = {compat.loaded_buffer(x): x.indices for x in compat.nodes_in(first_step, compat.Load)}
     block = compat.SBlock(
         [tirx.IterVar(tvm.ir.Range(n), index, tirx.IterVar.DataPar) for index, n in parallel],
-        [_region(buffer, at) for buffer, at in loads.items() if not buffer.same_as(store.buffer)],
-        [_region(store.buffer, store.indices)],
+        [
+            element_region(buffer, at)
+            for buffer, at in loads.items()
+            if not buffer.same_as(store.buffer)
+        ],
+        [element_region(store.buffer, store.indices)],
         name,
         _in_loops([(point[at], shape[at]) for at in serial], body(point)),
     )
     loops = [(tirx.Var(f"i{at}", "int64"), extent) for at, (_, extent) in enumerate(parallel)]
     return _in_loops(loops, compat.SBlockRealize([loop for loop, _ in loops], True, block))
-
-
-def _region(buffer: Buffer, indices: Sequence[Expr]) -> compat.Expr:
-    one = tirx.const(1, "int64")
-    return tirx.BufferRegion(buffer, [tvm.ir.Range.from_min_extent(at, one) for at in indices])
 
 
 def _in_loops(loops: list[tuple[tirx.Var, Expr]], stmt: tirx.Stmt) -> tirx.Stmt:

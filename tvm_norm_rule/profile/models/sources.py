@@ -20,7 +20,7 @@ SCRIPT = "TVMScript"
 # Loading these runs whatever code the file holds.
 RUNS_CODE = (TORCH_EXPORT, SCRIPT)
 MLC_FILE = "mlc-chat-config.json"
-_BY_SUFFIX = {".onnx": ONNX, ".pt2": TORCH_EXPORT, ".py": SCRIPT, ".txt": SCRIPT}
+_BY_SUFFIX = {".onnx": ONNX, ".pt2": TORCH_EXPORT, ".py": SCRIPT}
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,11 @@ def find_source(model: str) -> Source:
         return Source(CONFIG, None, PRESETS[model.lower()])
     path = model_path(model)
     kind = _BY_SUFFIX.get(path.suffix.lower())
+    if path.suffix.lower() == ".txt":
+        raise ProfileError(
+            f"{path} is not loaded, as TVMScript is Python and loading would run it; "
+            "rename it to .py if you trust it"
+        )
     if not os.path.lexists(path) and path.suffix != ".json" and kind is None:
         close = difflib.get_close_matches(model.lower(), PRESETS, n=1)
         hint = f"did you mean {close[0]}?" if close else "give the path of a model, or"

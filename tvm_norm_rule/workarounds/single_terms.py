@@ -4,11 +4,14 @@ dlight drops its loop of one step, and then inlines the next block into both the
 update. That block's work is thus done twice, and the result is wrong with no error.
 """
 
+import tvm
 from tvm import tirx
+from tvm.s_tir import dlight as dl
+from tvm.target import Target
 
 from .. import compat
 from ..analysis.producers import is_constant, same_element
-from ..compat import Expr
+from ..compat import Expr, Schedule
 
 
 def without_single_terms(func: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -17,6 +20,24 @@ def without_single_terms(func: tirx.PrimFunc) -> tirx.PrimFunc:
         return func
     body = compat.map_nodes(func.body, (compat.SBlock,), _as_plain_block)
     return func if body.same_as(func.body) else func.with_body(body)
+
+
+def schedule_with_single_terms(func: tirx.PrimFunc, target: Target) -> Schedule | None:
+    """Rewrite a function that has such a reduction, and schedule it by dlight's default rules.
+
+    A rule cannot pass a changed function on to the next one.
+    """
+    if target.kind.name != "cuda" or not isinstance(func, tirx.PrimFunc):
+        return None
+    repaired = without_single_terms(func)
+    blocks = [block for block in compat.nodes_in(func.body, compat.SBlock) if block.writes]
+    if repaired.same_as(func) or len(blocks) < 2:
+        return None
+    gpu = dl.gpu
+    rules = (gpu.Matmul(), gpu.GEMV(), gpu.Reduction(), gpu.GeneralReduction(), gpu.Fallback())
+    with target:
+        mod = dl.ApplyDefaultSchedule(*rules)(tvm.IRModule({"main": repaired}))
+    return Schedule(mod["main"])
 
 
 def _as_plain_block(block: tirx.Stmt) -> tirx.Stmt:

@@ -1,0 +1,69 @@
+"""Applies the workarounds for TVM's own kernels, before they are scheduled and after."""
+
+from typing import Any
+
+import tvm
+from tvm import tirx
+from tvm.target import Target
+
+from .. import compat
+from ..ir.norm import NORM_ATTRIBUTE
+from ..schedule.device import Device
+from .bool_vectors import without_bool_vectors
+from .cumsum import with_barriers_in_scan
+from .empty_sums import with_separate_starts
+from .lookups import with_checked_lookups, with_unwrapped_indices
+from .nans import keeping_nans, without_wide_extremes
+from .narrow_floats import NARROW_TYPES, with_emulated
+from .ordering import sorting_nans_last
+from .stray_stores import with_guarded_results
+
+# Marks a module from one of the importers, whose kernels are repaired in any pipeline.
+IMPORTED_ATTRIBUTE = "tvm_norm_rule.imported"
+_REPAIRED_ATTRIBUTE = "tvm_norm_rule.repaired"
+
+
+@tvm.transform.module_pass(opt_level=0, name="PrepareForRepairs")
+def prepare_for_repairs(mod: tvm.IRModule, _: Any) -> tvm.IRModule:
+    """Prepare the kernels that were made from operators. One written by hand keeps its meaning."""
+    mod = mod.clone()
+    for name, func in mod.functions_items():
+        if isinstance(func, tirx.PrimFunc) and not compat.is_scheduled(func):
+            is_imported = IMPORTED_ATTRIBUTE in mod.attrs
+            mod[name] = keeping_nans(with_unwrapped_indices(func) if is_imported else func)
+    return mod
+
+
+@tvm.transform.module_pass(opt_level=0, name="RepairKernels")
+class RepairKernels:
+    """Repairs the scheduled kernels for the current target. A second run changes nothing."""
+
+    def __init__(self, only_if_imported: bool = False) -> None:
+        self._only_if_imported = only_if_imported
+
+    def transform_module(self, mod: tvm.IRModule, _: Any) -> tvm.IRModule:
+        target = Target.current(allow_none=True)
+        is_imported = IMPORTED_ATTRIBUTE in mod.attrs
+        if target is None or target.kind.name not in ("cuda", "llvm"):
+            return mod
+        if self._only_if_imported and not is_imported:
+            return mod
+        mod = mod.clone()
+        for name, func in mod.functions_items():
+            if not isinstance(func, tirx.PrimFunc):
+                continue
+            if NORM_ATTRIBUTE not in func.attrs and _REPAIRED_ATTRIBUTE not in func.attrs:
+                marked = keeping_nans(with_unwrapped_indices(func)) if is_imported else func
+                repaired = _repaired(name.name_hint, marked, target)
+                if not repaired.same_as(func):
+                    mod[name] = repaired.with_attr(_REPAIRED_ATTRIBUTE, True)
+        return mod
+
+
+def _repaired(name: str, func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
+    func = with_checked_lookups(func)
+    if target.kind.name != "cuda":
+        return with_emulated(with_separate_starts(func), NARROW_TYPES)
+    func = with_barriers_in_scan(name, sorting_nans_last(name, func))
+    func = with_guarded_results(without_bool_vectors(without_wide_extremes(func)))
+    return with_emulated(func, Device.of(target).emulated_types)

@@ -1,0 +1,126 @@
+"""Rounds to bfloat16 and fp8 as the function says.
+
+Where the target lacks such a type, TVM computes it in a wider one and rounds only what it stores
+to a tensor. So `x.to(fp8).float()` gives `x`. Its conversions of fp8 then know no zero, subnormal or
+NaN: it loads the e4m3fn 0 as 0.0078. On any target, it saturates every conversion to fp8.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from tvm import relax, tirx
+
+from .. import compat
+from ..codegen.tir import assign, sequence, with_unrolled_vectors
+from ..compat import Buffer, Expr
+from .float_bits import decoded, encoded, rounded
+
+FP8_TYPES = ("float8_e4m3fn", "float8_e5m2")
+NARROW_TYPES = ("bfloat16", *FP8_TYPES)
+_ATTRIBUTE = "tvm_norm_rule.emulated"
+_ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div)
+
+
+def with_emulated(func: tirx.PrimFunc, emulated: Collection[str]) -> tirx.PrimFunc:
+    """Spell out all conversions of the types that the target lacks. A second run does nothing."""
+    if not emulated or _ATTRIBUTE in func.attrs:
+        return func
+    repaired = _with_fp8_codes(_with_roundings(func, emulated), emulated)
+    return func if repaired.same_as(func) else repaired.with_attr(_ATTRIBUTE, True)
+
+
+@tirx.transform.prim_func_pass(opt_level=0, name="EmulateFp8OnTheCpu")
+def emulate_fp8_on_the_cpu(func: tirx.PrimFunc, *_: Any) -> tirx.PrimFunc:
+    """Do that in a function that TVM builds by itself, as it does to fold a weight's conversion."""
+    is_for_cpu = "target" in func.attrs and func.attrs["target"].kind.name == "llvm"
+    has_fp8 = any(b is not None and str(b.dtype) in FP8_TYPES for b in compat.buffer_params(func))
+    return with_emulated(func, NARROW_TYPES) if is_for_cpu and has_fp8 else func
+
+
+def _with_roundings(func: tirx.PrimFunc, emulated: Collection[str]) -> tirx.PrimFunc:
+    """Round each result of an emulated type in float32, where TVM cannot drop that."""
+    # TVM has to recognise the step of a reduction.
+    blocks = compat.nodes_in(func.body, compat.SBlock)
+    stores = (
+        s for b in blocks if b.init is not None for s in compat.nodes_in(b.body, tirx.BufferStore)
+    )
+    totals = {store.buffer for store in stores}
+
+    def is_total(operand: Expr) -> bool:
+        return isinstance(operand, compat.Load) and compat.loaded_buffer(operand) in totals
+
+    def rewrite(node: Expr) -> Expr:
+        dtype = compat.dtype_of(node)
+        if dtype not in emulated:
+            return node
+        if isinstance(node, tirx.Cast):
+            return tirx.Cast(dtype, rounded(node.value.astype("float32"), dtype))
+        if isinstance(node, compat.Call):
+            is_exact = not compat.is_arithmetic(node) or not _is_on_own_type(node)
+        else:
+            is_exact = isinstance(node, tirx.Add) and is_total(node.a)
+        return node if is_exact else tirx.Cast(dtype, rounded(tirx.Cast("float32", node), dtype))
+
+    body = compat.map_nodes(func.body, (tirx.Cast, compat.Call, *_ARITHMETIC), rewrite)
+    return func if body.same_as(func.body) else func.with_body(body)
+
+
+def _is_on_own_type(call: Expr) -> bool:
+    """Tell a function such as `exp` from a choice, or from a `reinterpret` of an integer."""
+    return all(compat.dtype_of(arg) == compat.dtype_of(call) for arg in call.args)
+
+
+def _with_fp8_codes(func: tirx.PrimFunc, emulated: Collection[str]) -> tirx.PrimFunc:
+    """Load and store such a parameter by its bytes. TVM keeps an intermediate in a wider type."""
+    blocks = compat.nodes_in(func.body, compat.SBlock)
+    allocated = {buffer for block in blocks for buffer in block.alloc_buffers}
+    allocated |= {stmt.buffer for stmt in compat.nodes_in(func.body, tirx.AllocBuffer)}
+
+    def is_coded(buffer: Buffer) -> bool:
+        return str(buffer.dtype) in set(FP8_TYPES) & set(emulated) and buffer not in allocated
+
+    def stores_codes(loop: tirx.For) -> bool:
+        return any(is_coded(store.buffer) for store in compat.nodes_in(loop, tirx.BufferStore))
+
+    def rewrite(node: Any) -> Any:
+        buffer = node.buffer if isinstance(node, tirx.BufferStore) else compat.loaded_buffer(node)
+        dtype = str(buffer.dtype)
+        if not is_coded(buffer):
+            return node
+        if isinstance(node, compat.Load):
+            return tirx.Cast(dtype, decoded(tirx.reinterpret("uint8", node), dtype))
+        # It goes through a register, as TVM emulates nothing within a `reinterpret`.
+        byte = tirx.decl_buffer((1,), "uint8", "code", scope="local", layout=None)
+        return sequence(
+            [
+                tirx.AllocBuffer(byte),
+                assign(byte, encoded(tirx.Cast("float32", node.value), dtype)),
+                tirx.BufferStore(buffer, tirx.reinterpret(dtype, byte[0]), node.indices),
+            ]
+        )
+
+    func = with_unrolled_vectors(func, stores_codes)
+    body = compat.map_nodes(func.body, (compat.Load, tirx.BufferStore), rewrite)
+    return func if body.same_as(func.body) else func.with_body(body)
+
+
+def cast_without_saturation(emit: Any, x: relax.Expr, dtype: str) -> relax.Expr:
+    """Convert to fp8, with infinity or else NaN for what is beyond the type's range."""
+    info = ml_dtypes.finfo(dtype)
+    half_step = float(info.eps) * 2.0 ** (info.maxexp - 2)
+    wide = emit(relax.op.astype(x, "float32")) if compat.tensor_dtype(x) != "float32" else x
+    limit = relax.const(float(info.max) + half_step, "float32")
+    if dtype == "float8_e4m3fn":  # it has no infinity, and a tie goes to its largest value
+        beyond = relax.op.greater(relax.op.abs(wide), limit)
+        return emit(relax.op.astype(relax.op.where(beyond, relax.const(np.nan), wide), dtype))
+
+    result = emit(relax.op.astype(wide, dtype))
+    rank = compat.type_of(x).ndim
+    for sign in (1, -1):
+        # It is loaded from memory, as TVM would saturate a number in the code too.
+        infinity = relax.const(np.full([1] * max(rank, 1), sign * np.inf, dtype), dtype)
+        beyond = relax.op.greater_equal(wide if sign > 0 else -wide, limit)
+        result = emit(relax.op.where(beyond, infinity, result))
+    return result if rank else emit(relax.op.reshape(result, ()))
