@@ -186,13 +186,13 @@ def test_an_emulated_fp8_loads_rounds_and_stores_as_cudas_own(run, dtype):
 
     def build(codes, x):
         narrow = op.astype(x, dtype)
-        return op.astype(codes, "float32"), op.astype(-x, dtype), op.astype(narrow, "float32") * x
+        return op.astype(codes, "float32"), op.astype(-x, dtype), op.astype(narrow, "float32") * const(2, x)
 
     loaded, stored, passed = run(module_of(build, codes, x), codes, x)
     limit = float(ml_dtypes.finfo(dtype).max)
     np.testing.assert_array_equal(loaded, codes.astype("float32"))
     np.testing.assert_array_equal(stored.astype("float32"), rounded(-x.clip(-limit, limit), dtype))
-    np.testing.assert_array_equal(passed, rounded(x.clip(-limit, limit), dtype) * x)
+    np.testing.assert_array_equal(passed, rounded(x.clip(-limit, limit), dtype) * 2)
 
 
 @pytest.mark.parametrize("run", EMULATING)

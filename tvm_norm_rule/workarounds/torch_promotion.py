@@ -26,7 +26,7 @@ _RIGHT_IN_HALF = {
     *("abs", "neg", "sign", "clamp", "relu", "maximum", "minimum", "where"),
     *("sqrt", "rsqrt", "reciprocal", "exp", "log", "sin", "cos", "tanh", "sigmoid", "silu", "gelu"),
 }
-_ON_TRUTH_VALUES = {"bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", "eq", "ne", "where"}
+_ON_TRUTH_VALUES = {"bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", "where"}
 
 
 def dtype_name(dtype: torch.dtype) -> str:

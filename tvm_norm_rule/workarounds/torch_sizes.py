@@ -143,6 +143,9 @@ def _slice(node: Any, importer: Any) -> relax.Expr:
     is_proven = statically_known_true(length == _length(start, end, extent))
     if not is_within and sizes.cuts_slices_short:
         sizes.maybe_short.add(node)
+        has_both_ends = args["start"] not in (None, 0) and args["end"] not in (None, sys.maxsize)
+        if has_both_ends and not _holds(first, last, least=0):  # TVM's length would be negative
+            sizes.conditions.append(f"{text_of(first)} <= {text_of(last)}")
         _note_edges(sizes, start, end, extent, is_cut_short=True)
         return by_tvm(node, importer)
     is_whole = statically_known_true(length == extent)

@@ -134,7 +134,9 @@ def _rounded_quotient(x: Tensor, divisor: Any, *, rounding_mode: str) -> Tensor:
     x = x.to(torch.promote_types(dtype, torch.float32))
     rest = torch.fmod(x, divisor)
     whole = ((x - rest) / divisor).round() - _has_other_sign(rest, divisor).to(x.dtype)
-    return torch.where(rest.isnan(), x / (divisor * 0), whole).to(dtype)
+    if isinstance(divisor, Tensor):
+        whole = torch.where(divisor == 0, x / divisor, whole)
+    return whole.to(dtype)
 
 
 def _any(x: Tensor, *args: Any, **options: Any) -> Tensor:
