@@ -186,7 +186,11 @@ def test_an_emulated_fp8_loads_rounds_and_stores_as_cudas_own(run, dtype):
 
     def build(codes, x):
         narrow = op.astype(x, dtype)
-        return op.astype(codes, "float32"), op.astype(-x, dtype), op.astype(narrow, "float32") * const(2, x)
+        return (
+            op.astype(codes, "float32"),
+            op.astype(-x, dtype),
+            op.astype(narrow, "float32") * const(2, x),
+        )
 
     loaded, stored, passed = run(module_of(build, codes, x), codes, x)
     limit = float(ml_dtypes.finfo(dtype).max)

@@ -5,7 +5,7 @@ to a tensor. So `x.to(fp8).float()` gives `x`. Its conversions of fp8 then know 
 NaN: it loads the e4m3fn 0 as 0.0078. On any target, it saturates every conversion to fp8.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import ml_dtypes
@@ -19,6 +19,7 @@ from .float_bits import decoded, encoded, rounded
 
 FP8_TYPES = ("float8_e4m3fn", "float8_e5m2")
 NARROW_TYPES = ("bfloat16", *FP8_TYPES)
+_HOLDS_FP8 = "float16"  # every value of both types, exactly
 _ATTRIBUTE = "tvm_norm_rule.emulated"
 _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div)
 
@@ -27,7 +28,9 @@ def with_emulated(func: tirx.PrimFunc, emulated: Collection[str]) -> tirx.PrimFu
     """Spell out all conversions of the types that the target lacks. A second run does nothing."""
     if not emulated or _ATTRIBUTE in func.attrs:
         return func
-    repaired = _with_fp8_codes(_with_roundings(func, emulated), emulated)
+    fp8_types = set(FP8_TYPES) & set(emulated)
+    repaired = _with_wide_intermediates(_with_roundings(func, emulated), fp8_types)
+    repaired = _with_fp8_codes(repaired, fp8_types)
     return func if repaired.same_as(func) else repaired.with_attr(_ATTRIBUTE, True)
 
 
@@ -72,14 +75,49 @@ def _is_on_own_type(call: Expr) -> bool:
     return all(compat.dtype_of(arg) == compat.dtype_of(call) for arg in call.args)
 
 
-def _with_fp8_codes(func: tirx.PrimFunc, emulated: Collection[str]) -> tirx.PrimFunc:
-    """Load and store such a parameter by its bytes. TVM keeps an intermediate in a wider type."""
+def _with_wide_intermediates(func: tirx.PrimFunc, fp8_types: Collection[str]) -> tirx.PrimFunc:
+    """Allocate float16 in place of fp8. TVM does so too, unless it uses that memory twice."""
     blocks = compat.nodes_in(func.body, compat.SBlock)
-    allocated = {buffer for block in blocks for buffer in block.alloc_buffers}
-    allocated |= {stmt.buffer for stmt in compat.nodes_in(func.body, tirx.AllocBuffer)}
+    allocated = [buffer for block in blocks for buffer in block.alloc_buffers]
+    allocated += [stmt.buffer for stmt in compat.nodes_in(func.body, tirx.AllocBuffer)]
+    wide = {
+        b: tirx.decl_buffer(b.shape, _HOLDS_FP8, b.name, scope=b.scope(), layout=None)
+        for b in allocated
+        if str(b.dtype) in fp8_types
+    }
+
+    def rewrite(node: Any) -> Any:
+        if isinstance(node, compat.SBlock):
+            return _with_other_buffers(node, wide)
+        buffer = compat.loaded_buffer(node) if isinstance(node, compat.Load) else node.buffer
+        if buffer not in wide:
+            return node
+        if isinstance(node, compat.Load):
+            return tirx.Cast(str(buffer.dtype), wide[buffer][tuple(node.indices)])
+        if isinstance(node, tirx.BufferStore):
+            return tirx.BufferStore(wide[buffer], tirx.Cast(_HOLDS_FP8, node.value), node.indices)
+        return tirx.AllocBuffer(wide[buffer])
+
+    kinds = (compat.Load, tirx.BufferStore, tirx.AllocBuffer, compat.SBlock)
+    return func.with_body(compat.map_nodes(func.body, kinds, rewrite)) if wide else func
+
+
+def _with_other_buffers(block: Any, others: Mapping[Buffer, Buffer]) -> tirx.Stmt:
+    def moved(region: Any) -> Any:
+        buffer = compat.loaded_buffer(region)
+        return tirx.BufferRegion(others.get(buffer, buffer), region.region)
+
+    reads, writes = list(map(moved, block.reads)), list(map(moved, block.writes))
+    allocated = [others.get(buffer, buffer) for buffer in block.alloc_buffers]
+    rest = (block.body, block.init, allocated, block.match_buffers, block.annotations)
+    return compat.SBlock(block.iter_vars, reads, writes, block.name_hint, *rest)
+
+
+def _with_fp8_codes(func: tirx.PrimFunc, fp8_types: Collection[str]) -> tirx.PrimFunc:
+    """Load and store each tensor of such a type by its bytes."""
 
     def is_coded(buffer: Buffer) -> bool:
-        return str(buffer.dtype) in set(FP8_TYPES) & set(emulated) and buffer not in allocated
+        return str(buffer.dtype) in fp8_types
 
     def stores_codes(loop: tirx.For) -> bool:
         return any(is_coded(store.buffer) for store in compat.nodes_in(loop, tirx.BufferStore))

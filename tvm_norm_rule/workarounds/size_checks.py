@@ -32,7 +32,8 @@ _OPERATIONS: dict[Any, Callable[..., compat.Expr]] = {
 
 def text_of(size: compat.Expr | int) -> str:
     """Return a size in the form that a condition has it."""
-    return re.sub(r"T\.int64\((-?\d+)\)", r"\1", str(size)).replace("T.", "")
+    text = re.sub(r"T\.int64\((-?\d+)\)", r"\1", str(size))
+    return text.replace("T.", "").replace("+ -", "- ")
 
 
 def parse(text: str, sizes: dict[str, tirx.Var]) -> compat.Expr | None:
