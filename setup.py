@@ -35,7 +35,7 @@ setup(
         "onnx": ["onnx"],
         "plot": PLOT,
         "test": TEST,
-        "models": [*CUDA, "diffusers", "onnxruntime", "torch", "transformers"],
+        "models": [*CUDA, "diffusers", "expecttest", "onnxruntime", "torch", "transformers"],
         "lint": ["mypy", "ruff", "types-tabulate"],
     },
 )

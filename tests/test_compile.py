@@ -1,17 +1,21 @@
 """`compile` with and without a GPU, and the library that it leaves."""
 
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import tvm
 import tvm_ffi
-from support.cuda import ARCH, checked, on_gpu
+from support.cuda import ARCH, TARGET, checked, on_gpu
 from support.graphs import random_arguments
 from support.norms import assert_close, relax_module
 from support.programs import WITHOUT_OUR_PACKAGE, run_program
 from tvm import relax
 
 import tvm_norm_rule
-from tvm_norm_rule import compiler, nvrtc
+from tvm_norm_rule import compiler, cuda_runtime, nvrtc
 
 
 def model():
@@ -93,3 +97,56 @@ def test_with_no_cuda_compiler_at_all_it_says_what_to_install(monkeypatch):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(RuntimeError, match=r"no CUDA compiler.*`cuda` extra"):
         tvm_norm_rule.compile(model())
+
+
+def test_two_threads_each_get_their_machine_code_and_leave_no_hook(monkeypatch, tmp_path):
+    """The first to start also ends first, so neither can put back what it found."""
+    monkeypatch.setattr(compiler, "is_runtime_loaded", lambda: False)
+    monkeypatch.setenv("TVM_COMPILE_FORCE_FALLBACK", "1")
+    first_is_in, second_is_in, first_is_done = (threading.Event() for _ in range(3))
+
+    def build(arch, entered, awaited):
+        def pipeline(mod):
+            entered.set()
+            assert awaited.wait(60)
+            return tvm_norm_rule.get_pipeline(target)(mod)
+
+        target = {"kind": "cuda", "arch": arch}
+        return tvm_norm_rule.compile(model(), target, relax_pipeline=pipeline)
+
+    with ThreadPoolExecutor() as pool:
+        builds = {"sm_80": pool.submit(build, "sm_80", first_is_in, second_is_in)}
+        builds["sm_80"].add_done_callback(lambda _: first_is_done.set())
+        assert first_is_in.wait(60)
+        builds["sm_90"] = pool.submit(build, "sm_90", second_is_in, first_is_done)
+    assert tvm.get_global_func("tvm_callback_cuda_postproc", allow_missing=True) is None
+    for arch, built in builds.items():
+        built.result().export_library(str(tmp_path / "model.so"))
+        found = re.findall(rb"-arch (sm_\d+)", (tmp_path / "model.so").read_bytes())
+        assert set(found) == {arch.encode()}
+
+
+def test_a_finished_build_is_explained_as_it_was_built():
+    def verdicts(**options):
+        return tvm_norm_rule.explain_module(tvm_norm_rule.compile(model(), **options), TARGET)
+
+    assert verdicts()["rms_norm"].kind == "rms_norm"
+    assert not verdicts(relax_pipeline=relax.get_default_pipeline(TARGET))["rms_norm"]
+    assert not verdicts(relax_pipeline="default")["rms_norm"]
+    with pytest.raises(TypeError, match="not a str"):
+        tvm_norm_rule.explain_module("model.so", TARGET)
+
+
+@pytest.mark.parametrize(
+    ("version", "words"),
+    [(12080, r"is for CUDA 12\.8, .* CUDA 13 \(release 580"), (13000, "did not load")],
+)
+def test_a_driver_that_is_too_old_is_named_with_the_one_needed(version, words, monkeypatch):
+    class Driver:
+        def cuDriverGetVersion(self, pointer):  # noqa: N802
+            pointer._obj.value = version
+
+    monkeypatch.setattr(cuda_runtime.ctypes, "CDLL", lambda _: Driver())
+    monkeypatch.setattr(cuda_runtime, "_load_runtime", lambda: "a symbol is missing")
+    with pytest.raises(ValueError, match=words):
+        tvm_norm_rule.compile(model(), "cuda")

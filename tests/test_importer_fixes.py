@@ -232,9 +232,6 @@ def test_what_does_not_import_is_named_with_its_place(torch):
     own = dict.fromkeys(("lgamma.default", "digamma.default"), lambda n, i: i.env[n.args[0]])
     assert isinstance(from_exported_program(program, custom_convert_map=own), tvm.IRModule)
 
-    patches = module_of(torch, lambda x: torch.nn.functional.unfold(x, (3, 1)))
-    with pytest.raises(ValueError, match=r"cannot convert `index.Tensor`. The limit is TVM's"):
-        from_exported_program(torch.export.export(patches, (torch.rand(2, 5, 8, 1),)))
     with pytest.raises(TypeError, match=r"torch\.export\.export returns, not a Model"):
         from_exported_program(Model())
 

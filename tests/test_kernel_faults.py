@@ -74,12 +74,19 @@ ON_BOTH = {
     "min": (lambda x: op.min(-x, 1), lambda x: (-x).min(1), with_nans(5, 40, dtype="float16")),
     "argmax": (lambda x: op.argmax(x, 1), lambda x: x.argmax(1), with_nans(5, 40)),
     "argmin": (lambda x: op.argmin(x, 1), lambda x: x.argmin(1), with_nans(5, 40)),
+    "argmax of zeros": (lambda x: op.argmax(x, 1), lambda x: x.argmax(1), np.eye(9, 4, 0, "uint8")),
     "sort": (op.sort, np.sort, with_nans(5, 40)),
     "pool": (
         lambda x: op.nn.max_pool1d(op.reshape(x, (1, 5, 8)), 4, 4),
         lambda x: x.reshape(1, 5, 2, 4).max(-1),
         with_nans(5, 8),
     ),
+    "unequal to itself": (
+        lambda x: op.where(op.not_equal(x, x), const(7, x), x),
+        lambda x: np.where(x != x, 7, x),
+        with_nans(5, 8),
+    ),
+    "zero over it": (lambda x: const(0, x) / x, lambda x: 0 / x, with_nans(5, 8)),
     "mean": (lambda x: op.mean(x, 1), lambda x: x[:, 0], full(20, 2, 4096)),
     "average": (
         lambda x: op.nn.adaptive_avg_pool2d(x, 1),
@@ -109,11 +116,24 @@ ON_CUDA = {
         normal(10, 512),
         normal(10, 1),
     ),
+    "rounding by a sum": (
+        lambda x: (x + const(1536, x)) - const(1536, x),
+        np.round,
+        normal(64, dtype="float16"),
+    ),
+    "not less": (
+        lambda x: op.logical_not(op.less(x, const(0, x))),
+        lambda x: ~(x < 0),
+        with_nans(5, 8),
+    ),
     "gemv": (op.matmul, np.matmul, normal(100, 256), normal(256)),
     "cumsum": (lambda x: op.cumsum(x, -1), lambda x: x.cumsum(-1), np.arange(1400).reshape(2, -1)),
 }
 ON_CPU = {
     "half cumsum": (lambda x: op.cumsum(x, 0), lambda x: np.arange(1, 4097.0), full(1, 4096)),
+    "unequal": (op.not_equal, np.not_equal, with_nans(5, 8), normal(5, 8)),
+    "small tanh": (lambda x: op.tanh(x) / x, np.ones_like, normal(8) * 1e-8),
+    "small atanh": (lambda x: op.atanh(x) / x, np.ones_like, normal(8) * 1e-8),
     "bfloat16": (
         lambda x: op.astype(op.astype(x, "bfloat16"), "float32"),
         lambda x: rounded(x, "bfloat16"),
@@ -155,6 +175,16 @@ def test_a_norms_neighbours_keep_a_nan_too():
     want = (x / np.sqrt((x * x).mean(1, keepdims=True) + 1e-5) * w).clip(0, 1)
     np.testing.assert_allclose(model.run(x, w)[0], want, atol=1e-5)
     assert model.launches in (1, None)
+
+
+def test_a_norms_neighbours_are_not_cancelled():
+    x, w, large = normal(4, 64), normal(64), 1.5 * 2**23
+
+    def build(x, w):
+        return (op.nn.rms_norm(x, w, [1]) + const(large, x)) - const(large, x)
+
+    (got,) = on_cuda(module_of(build, x, w), x, w)
+    assert got.any() and (got == got.round()).all()
 
 
 def test_a_16_bit_sum_takes_no_more_launches_than_tvms():

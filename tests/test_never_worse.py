@@ -133,6 +133,21 @@ def test_a_tensor_that_every_layer_shares_keeps_the_work_linear(share, work):
     assert 0 < tried(40) <= 2.2 * tried(20)
 
 
+def test_a_norm_on_each_of_many_heads_keeps_the_work_linear(work):
+    def multiplied(count):
+        def build(x):
+            heads = relax.BlockBuilder.current().emit(op.split(x, count, 1))
+            parts = [relax.BlockBuilder.current().emit(heads[at]) for at in range(count)]
+            return op.concat([h * op.rsqrt(op.mean(h * h, [-1], True)) for h in parts], 1)
+
+        work.clear()
+        verdicts = explain_module(relax_module(build, x=(("n", 64 * count), F32)), TARGET)
+        assert verdicts and all(verdicts.values())
+        return work["terms"]
+
+    assert 0 < multiplied(36) <= 2.5 * multiplied(18)
+
+
 def wide_split(g, rng):
     heads = rng.choice([3, 40, 64])
     pieces = g.input(g.n, heads * 8).split(list(range(8, heads * 8, 8)), 1)

@@ -8,7 +8,7 @@ import tvm
 from support.cuda import ARCH, TARGET, Kernel, Model, checked, descriptor, on_gpu, scheduled
 from support.graphs import launches, lower
 from support.norms import Spec, assert_close, relax_module
-from support.programs import run_program
+from support.programs import WITHOUT_OUR_PACKAGE, run_program
 from tvm import relax
 from tvm.relax import op
 from tvm.s_tir.pipeline import default_s_tir_pipeline
@@ -17,13 +17,17 @@ from tvm.tirx.compilation_pipeline import PIPELINE_MAP
 from tvm_norm_rule import FuseNorms, explain, nvrtc
 
 
-def shifted(array, elements):
+def part_of(room, shape, start):
     """As a PyTorch slice arrives through DLPack: the offset is in the address itself."""
-    room = on_gpu(np.concatenate([np.zeros(elements, array.dtype), array.ravel()]))
-    view = room._create_view(array.shape, relative_byte_offset=elements * array.itemsize)
+    view = room._create_view(shape, relative_byte_offset=start * room.numpy().itemsize)
     fields = descriptor(view)
     fields[0], fields[5] = fields[0] + fields[5], 0
     return view
+
+
+def shifted(array, elements):
+    room = on_gpu(np.concatenate([np.zeros(elements, array.dtype), array.ravel()]))
+    return part_of(room, array.shape, elements)
 
 
 @pytest.mark.parametrize(
@@ -169,3 +173,45 @@ def test_two_empty_tensors_are_not_taken_for_one():
     kernel.run(x[:0], x[:0].copy())
     with pytest.raises(ValueError, match="are the same"):
         kernel.run(x, x)
+
+
+@pytest.mark.parametrize(("start", "overlaps"), [(8, True), (120, True), (128, False)])
+@pytest.mark.parametrize("order", [1, -1], ids=["output behind", "output in front"])
+def test_tensors_that_overlap_in_part_are_refused(start, overlaps, order):
+    kernel = Kernel(scheduled(Spec((2, 64), weight=None).func()))
+    room = on_gpu(np.full(256, 3, "float16"))
+    x, y = (part_of(room, (2, 64), at) for at in (0, start)[::order])
+    if overlaps:
+        with pytest.raises(ValueError, match="Tensors #0 and #1 are the same or overlap"):
+            checked(kernel.function, x, y)
+    else:
+        checked(kernel.function, x, y)
+    assert (room.numpy() == 1).sum() == (0 if overlaps else 128)
+
+
+BUILD_AND_RUN_IN_PLACE = """
+from cuda.pathfinder import load_nvidia_dynamic_lib
+load_nvidia_dynamic_lib("cudart")
+import pathlib, numpy as np, tvm
+cubin = bytearray(pathlib.Path("kernel.cubin").read_bytes())
+tvm.register_global_func("tvm_callback_cuda_compile", lambda _: cubin, override=True)
+mod = tvm.ir.load_json(pathlib.Path("kernel.json").read_text())
+main = tvm.tirx.build(mod, tvm.target.Target({"kind": "cuda", "arch": "sm_90"}, "llvm"))["main"]
+x, y = (tvm.runtime.tensor(np.full((64, 64), 3, "float32"), tvm.cuda()) for _ in "xy")
+main(x, y)
+print(y.numpy().max().round())
+try:
+    main(x, x)
+except ValueError as error:
+    print(error)
+"""
+
+
+@pytest.mark.slow
+def test_a_saved_function_keeps_its_checks_in_a_process_without_this_package(tmp_path):
+    (func,) = fused(lambda x: op.permute_dims(x * rstd(x, 1)), x=((64, 64), "float32"))
+    func = scheduled(func).with_attr("global_symbol", "main")
+    (tmp_path / "kernel.json").write_text(tvm.ir.save_json(tvm.IRModule({"main": func})))
+    (tmp_path / "kernel.cubin").write_bytes(Kernel(func).compile().cubin)
+    said = run_program(WITHOUT_OUR_PACKAGE + BUILD_AND_RUN_IN_PLACE, tmp_path)
+    assert said.startswith("1.0\nTensors #0 and #1 are the same")

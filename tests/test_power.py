@@ -35,6 +35,12 @@ def test_exponents_that_are_known_only_at_run_time(dtype):
     assert_powers(Model(mod).run(BASES.astype(dtype), exponents)[0], BASES, EXPONENTS, dtype)
 
 
+def test_one_to_any_power_is_one():
+    x, y = np.array([[1], [-1]], "float32"), np.array([np.inf, -np.inf, np.nan], "float32")
+    (got,) = Model(relax_module(op.power, x=((2, 1), "float32"), y=((3,), "float32"))).run(x, y)
+    np.testing.assert_array_equal(got, [[1, 1, 1], [1, 1, np.nan]])
+
+
 def test_powers_within_a_norms_kernel():
     def build(x, e):
         y = x * op.rsqrt(op.mean(x * x, [-1], keepdims=True))

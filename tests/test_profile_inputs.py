@@ -218,3 +218,12 @@ def test_a_chain_of_reshapes_is_no_launch(no_gpu):
 
     profile = profile_model(relax_module(build, x=((4, 64), "float32")))
     assert [kernel.name for kernel in profile.kernels] == ["softmax", "softmax_2"]
+
+
+@pytest.mark.parametrize("name", ["model.txt", "MODEL.TXT", "model.md", "model", "model.json"])
+def test_a_file_that_looks_like_data_is_not_run(name, tmp_path, capsys):
+    trace = tmp_path / "it ran"
+    (tmp_path / name).write_text(f"import pathlib\npathlib.Path({str(trace)!r}).touch()\n")
+    status, _, err = run(capsys, "--model", tmp_path / name)
+    assert status and name in err and not trace.exists()
+    assert "rename it to .py if you trust it" in err or not name.lower().endswith(".txt")

@@ -86,6 +86,10 @@ CASES = {
         lambda t, x, grid: F(t).grid_sample(x, grid, align_corners=True),
         lambda t: (picture(t), t.rand(2, 2, 2, 2)),
     ),
+    "a 16-bit grid": (
+        lambda t, x, grid: F(t).grid_sample(x, grid, "nearest", align_corners=False),
+        lambda t: (t.rand(1, 1, 5, 300).half(), t.rand(1, 9, 9, 2).half()),
+    ),
     "any of floats": (lambda t, x: x.any(1), lambda t: (t.tensor([[-1.0, 0], [0, 0]]),)),
     "instance_norm": (
         lambda t, x: (F(t).instance_norm(x) * 4).round(),  # PyTorch itself is off by 0.003
@@ -98,6 +102,8 @@ CASES = {
     ),
     "a sum of nothing": (lambda t, x: x[:, :0].prod() + x[:, :0].sum(1), lambda t: (t.rand(9, 3),)),
     "a NaN": (lambda t, x: x.relu().max(), lambda t: (t.tensor([1, float("nan"), 2]),)),
+    "nanmean": (lambda t, x: x.nanmean(), lambda t: (t.tensor([1, t.nan, 2]),)),
+    "times zero": (lambda t, x: x * 0 + x[0] * 0, lambda t: (t.tensor([1, t.inf, t.nan]),)),
     "argmax": (lambda t, x: x.argmax(), lambda t: (t.tensor([1, float("nan"), 2, 0]),)),
     "e5m2 overflows": (
         lambda t, x: x.to(t.float8_e5m2).float(),

@@ -310,3 +310,13 @@ def test_strides_and_an_offset(options, layouts, widths):
 
 def test_an_output_whose_strides_overlap_is_declined():
     assert "overlap" in str(explain(strided_function("strides=(128, 1)"), TARGET))
+
+
+@pytest.mark.parametrize("strides", [(128, 1), (0, 1), (1, 2)], ids=str)
+def test_strides_that_overlap_only_at_run_time_are_refused(strides):
+    kernel = Kernel(scheduled(strided_function("strides=(pitch, step)")))
+    tensors = [on_gpu(np.ones((4, 256), "float32")) for _ in "xy"]
+    for tensor in tensors:
+        (ctypes.c_int64 * 2).from_address(descriptor(tensor)[4])[:] = strides
+    with pytest.raises(ValueError, match="strides of tensor #1 let its elements overlap"):
+        checked(kernel.function, *tensors)

@@ -7,7 +7,7 @@ import struct
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
@@ -53,18 +53,24 @@ def compile(
     lowered = [mod]
 
     def noting(mod: tvm.IRModule) -> tvm.IRModule:
-        assert callable(pipeline)
-        lowered.append(pipeline(mod))
+        lowered.append((_named(pipeline, target) if isinstance(pipeline, str) else pipeline)(mod))
         return lowered[-1]
 
     def build() -> tvm.runtime.Executable:
-        relax_pipeline = noting if callable(pipeline) else pipeline
-        return tvm.compile(mod, target, relax_pipeline=relax_pipeline, tir_pipeline=tir_pipeline)
+        return tvm.compile(mod, target, relax_pipeline=noting, tir_pipeline=tir_pipeline)
 
     executable = _with_machine_code(build, target) if target.kind.name == "cuda" else build()
     if isinstance(mod, tvm.IRModule):
         executable.lowered = lowered[-1]  # for explain_module
     return executable
+
+
+def _named(pipeline: str, target: Target) -> Pass:
+    """Return the Relax pipeline that `tvm.compile` takes that name for."""
+    if pipeline == "default" and "gpu" in target.keys:
+        with suppress(ValueError):  # TVM has none for that kind of GPU
+            return relax.get_default_pipeline(target)
+    return relax.get_pipeline(pipeline)
 
 
 def _with_machine_code(

@@ -22,6 +22,7 @@ from .passes.weights import ReadWeightsInPlace
 from .rule import NormRule
 from .schedule.plan import Plan
 from .verdicts import Verdicts, explain_kernels
+from .workarounds.algebra import with_zeros_in_memory
 from .workarounds.half_sums import scan_in_float32, sum_in_float32
 from .workarounds.kernels import RepairKernels, prepare_for_repairs
 from .workarounds.ordering import sort_by_keys, with_ordered_extremes
@@ -100,7 +101,11 @@ def passes_to_kernels(
 def stock_passes_to_kernels(target: Target, reads_weights_in_place: bool = True) -> list[Pass]:
     """Return the same without the rule's passes. Those for other kernels stay."""
     stock = [step for step in _stock_passes(target) if step.info.name != _SCHEDULE]
-    on_operators = [sum_in_float32, as_pass(with_ordered_extremes, "OrderExtremes")]
+    on_operators = [
+        sum_in_float32,
+        as_pass(with_ordered_extremes, "OrderExtremes"),
+        as_pass(with_zeros_in_memory, "LoadZeros"),
+    ]
     passes = [
         scan_in_float32,
         *_inserted(stock, on_operators, before=_LEGALIZE),

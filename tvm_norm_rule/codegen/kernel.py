@@ -11,6 +11,7 @@ from ..ir.norm import CONSTANTS_ATTRIBUTE, NORM_ATTRIBUTE
 from ..schedule.device import Device
 from ..schedule.launches import Arrangement
 from ..schedule.tasks import Launch, Specialisation
+from ..workarounds.algebra import without_false_identities
 from ..workarounds.narrow_floats import with_emulated
 from .block import Block
 from .indices import IndexWriter
@@ -40,7 +41,7 @@ def build_kernel(func: tirx.PrimFunc, arrangement: Arrangement, device: Device) 
     alignments = parameters.alignments
     checks = pointer_checks(tensors, alignments, arrangement.outputs, arrangement.may_be_one)
     func = func.with_body(_block("root", sequence(checks + stmts)))
-    func = with_emulated(func, device.emulated_types)
+    func = with_emulated(without_false_identities(func), device.emulated_types)
     return func.with_attr(NORM_ATTRIBUTE, arrangement.plan.to_json())
 
 

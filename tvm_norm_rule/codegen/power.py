@@ -47,6 +47,8 @@ def safe_power(base: Expr, exponent: Expr) -> Expr:
         result = one / result if number < 0 else result
     else:
         size = tirx.call_intrin("float32", POWER, tirx.abs(x), y)
+        if number is None:  # fast math has NaN for 1 to the power of infinity
+            size = tirx.Select(tirx.EQ(tirx.abs(x), one), one, size)
         signed = tirx.Select(_is_whole(y * 0.5), size, -size)
         of_negative = tirx.Select(_is_whole(y), signed, tirx.const(math.nan, "float32"))
         result = tirx.Select(tirx.EQ(y, zero), one, tirx.Select(x < zero, of_negative, size))

@@ -9,7 +9,9 @@ from tvm.target import Target
 from .. import compat
 from ..ir.norm import NORM_ATTRIBUTE
 from ..schedule.device import Device
+from .algebra import without_false_identities
 from .bool_vectors import without_bool_vectors
+from .cpu_math import with_library_calls
 from .cumsum import with_barriers_in_scan
 from .empty_sums import with_separate_starts
 from .lookups import with_checked_lookups, with_unwrapped_indices
@@ -61,9 +63,9 @@ class RepairKernels:
 
 
 def _repaired(name: str, func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
-    func = with_checked_lookups(func)
+    func = without_false_identities(with_checked_lookups(func), target.kind.name == "llvm")
     if target.kind.name != "cuda":
-        return with_emulated(with_separate_starts(func), NARROW_TYPES)
+        return with_emulated(with_library_calls(with_separate_starts(func)), NARROW_TYPES)
     func = with_barriers_in_scan(name, sorting_nans_last(name, func))
     func = with_guarded_results(without_bool_vectors(without_wide_extremes(func)))
     return with_emulated(func, Device.of(target).emulated_types)

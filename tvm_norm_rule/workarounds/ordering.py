@@ -1,6 +1,7 @@
 """Has `argmax`, `argmin` and sorts treat a NaN as PyTorch and NumPy do.
 
-TVM's pass a NaN by or not, by where it is, and its `argmax` of a row of -infinity is -1.
+TVM's pass a NaN by or not, by where it is, and its `argmax` of a row of -infinity is -1, as is
+that of unsigned zeros.
 """
 
 import re
@@ -21,12 +22,14 @@ def with_ordered_extremes(mod: tvm.IRModule) -> tvm.IRModule:
     """Have `argmax` and `argmin` find the first NaN. Each computes its keys in its own kernel."""
 
     def rewrite(call: relax.Call, mutator: relax.PyExprMutator) -> relax.Expr:
-        if op_name(call) not in ("argmax", "argmin") or not _has_floats(call):
+        if op_name(call) not in ("argmax", "argmin") or not _has_shape(call.args[0]):
             return call
         name, attrs = op_name(call), call.attrs
         axis = None if attrs.axis is None else int(attrs.axis)
 
         def place(x: te.Tensor) -> te.Tensor:
+            if "float" not in str(x.dtype):  # it is -1 if all are the type's last value
+                return topi.maximum(getattr(topi, name)(x, axis, bool(attrs.keepdims)), 0)
             keys = _keys(x, sign_of_nan=1 if name == "argmax" else -1)
             return getattr(topi, name)(keys, axis, bool(attrs.keepdims))
 
@@ -60,10 +63,11 @@ def sort_by_keys(mod: tvm.IRModule, _: Any) -> tvm.IRModule:
 
 
 def _has_floats(call: relax.Call) -> bool:
-    x = call.args[0]
-    return "float" in compat.tensor_dtype(x) and isinstance(
-        compat.type_of(x).shape, relax.ShapeExpr
-    )
+    return "float" in compat.tensor_dtype(call.args[0]) and _has_shape(call.args[0])
+
+
+def _has_shape(x: relax.Expr) -> bool:
+    return isinstance(compat.type_of(x).shape, relax.ShapeExpr)
 
 
 def _keys(x: te.Tensor, sign_of_nan: int = 1) -> te.Tensor:

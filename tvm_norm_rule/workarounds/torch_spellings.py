@@ -19,6 +19,8 @@ Spelling = Callable[..., Any]
 _SMALL = 0.25
 # How many terms of the series are above the type's precision there.
 _TERMS = {torch.float32: 7, torch.float64: 14}
+# Two modes of `grid_sampler_2d`, and one of its paddings.
+_NEAREST, _BICUBIC, _REFLECTION = 1, 2, 2
 
 # They have a decomposition, which TVM's importer would not use without `run_ep_decomposition`.
 # Only for these is its own converter known to be right.
@@ -144,6 +146,21 @@ def _any(x: Tensor, *args: Any, **options: Any) -> Tensor:
     return found.to(x.dtype) if x.dtype == torch.uint8 else found
 
 
+def _grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
+    """Round each position to 16 bits, as PyTorch does on the CPU but not in its decomposition."""
+    if mode == _BICUBIC or (mode, padding) == (_NEAREST, _REFLECTION):
+        raise Mistranslated("In this mode PyTorch has 16-bit roundings of its own, so use float32.")
+    shift = 0 if align_corners else 0.5
+    rounded = []
+    for coordinate, size in zip(grid.unbind(-1), (x.shape[3], x.shape[2])):
+        span = torch.sym_max(size - 1, 1) if align_corners else size
+        position = (coordinate + 1) / 2 * span - shift
+        position = position.round() if mode == _NEAREST else position
+        rounded.append((position.float() + shift) * 2 / span - 1)
+    sample = torch._decomp.decomposition_table[aten.grid_sampler_2d.default]
+    return sample(x.float(), torch.stack(rounded, -1), mode, padding, align_corners).to(x.dtype)
+
+
 def _is_float(*operands: Any) -> bool:
     return bool(torch.result_type(*operands).is_floating_point)
 
@@ -155,6 +172,10 @@ _OWN: dict[str, tuple[Spelling, Callable[[dict[str, Any]], bool]]] = {
     **dict.fromkeys(
         ("remainder.Tensor", "remainder.Scalar"),
         (_remainder, lambda args: _is_float(args["self"], args["other"])),
+    ),
+    "grid_sampler_2d.default": (
+        _grid_sample,
+        lambda args: args["input"].itemsize == 2 and args["input"].is_cpu,
     ),
     "div.Tensor_mode": (
         _rounded_quotient,
