@@ -75,6 +75,13 @@ ON_BOTH = {
     "argmax": (lambda x: op.argmax(x, 1), lambda x: x.argmax(1), with_nans(5, 40)),
     "argmin": (lambda x: op.argmin(x, 1), lambda x: x.argmin(1), with_nans(5, 40)),
     "argmax of zeros": (lambda x: op.argmax(x, 1), lambda x: x.argmax(1), np.eye(9, 4, 0, "uint8")),
+    "scatter from the end": (
+        op.scatter_nd,
+        lambda x, *_: np.where(np.arange(24).reshape(4, 6) == 10, 7, x),
+        normal(4, 6),
+        np.array([[1, -2]]),
+        np.array([7], "float32"),
+    ),
     "sort": (op.sort, np.sort, with_nans(5, 40)),
     "pool": (
         lambda x: op.nn.max_pool1d(op.reshape(x, (1, 5, 8)), 4, 4),
@@ -271,6 +278,23 @@ def test_a_lookup_beyond_its_table_is_an_error(then, index):
         on_cpu(mod, table, w, tokens)
     with pytest.raises(KernelFault, match="out of bounds"):
         model.run(table, w, tokens)
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("index", [-7, 6])
+@pytest.mark.parametrize(
+    "scatter",
+    [lambda x, at, new: op.scatter_elements(x, at, new, 1), op.scatter_nd],
+    ids=["elements", "nd"],
+)
+def test_a_scatter_beyond_its_row_is_an_error(scatter, index):
+    x, at = normal(4, 6), np.array([[0, 0], [1, index], [2, 0], [3, 0]])
+    new = normal(4) if scatter is op.scatter_nd else normal(4, 2)
+    mod = module_of(scatter, x, at, new)
+    with pytest.raises(IndexError, match="an index of a scatter is out of bounds"):
+        on_cpu(mod, x, at, new)
+    with pytest.raises(KernelFault, match="out of bounds"):
+        on_cuda(mod, x, at, new)
 
 
 def test_a_sum_of_no_terms_is_zero_where_tvm_still_leaves_it_unwritten():

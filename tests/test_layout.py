@@ -24,7 +24,7 @@ MAY_IMPORT = {
     "ir": "compat",
     "analysis": "compat ir",
     "schedule": "compat ir",
-    "codegen": "compat ir schedule workarounds",
+    "codegen": "compat ir schedule workarounds writes",
     "workarounds": "compat ir analysis schedule codegen frontend",
     "rule": KERNEL,
     "writes": "compat codegen",

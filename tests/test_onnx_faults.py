@@ -91,7 +91,7 @@ REFUSED = {
         training = Constant<value = bool {{1}}>()
         y = Dropout(x, ratio, training) }}""",
     "where ONNX has": f"""{PICTURE} {{
-        y = MaxPool<kernel_shape=[1, 1], strides=[2, 2], ceil_mode=1>(x) }}""",
+        y = AveragePool<kernel_shape=[2, 2], dilations=[2, 2], auto_pad="SAME_UPPER">(x) }}""",
 }
 
 

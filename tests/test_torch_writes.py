@@ -5,6 +5,7 @@ import pytest
 import tvm
 from support.cuda import TARGET, KernelFault, Model, checked
 from support.graphs import HOST
+from test_pointers import part_of
 from tvm import relax
 
 from tvm_norm_rule import FuseNorms, compat, explain_module, from_exported_program
@@ -250,3 +251,16 @@ def test_transformers_static_cache_is_kept_and_written_by_the_norms_kernel(torch
     text = example().random_text(4)
     got = [built.run(np.array([[int(t)]]), np.array([at]))[0][0, 0] for at, t in enumerate(text)]
     np.testing.assert_allclose(got, model(text[None], use_cache=False).logits[0], atol=1e-3)
+
+
+def test_a_written_input_that_overlaps_another_is_refused(torch):
+    module = module_of(torch, lambda _, x, y, z: x.add_(1).sum() + (y * z).sum())
+    axes = {0: torch.export.Dim.DYNAMIC}
+    mod = exported(torch, module, [torch.ones(4, 16)] * 3, (axes,) * 3)
+    for main, device in builds(mod):
+        room = tvm.runtime.tensor(np.ones((8, 16), "float32"), device)
+        first, middle, last = (part_of(room, (4, 16), 16 * row) for row in (0, 2, 4))
+        assert checked(main, first, last, last)[0].numpy() == 3 * 64
+        for args in ((first, last, first), (first, middle, last), (last, first, middle)):
+            with pytest.raises(ValueError, match="writes `x`, which overlaps another input"):
+                checked(main, *args)

@@ -37,7 +37,7 @@ def pointer_checks(
         if (size := alignments.get(tensor, 1)) > 1:
             checks.append(
                 compat.assertion(
-                    tirx.EQ(tirx.truncmod(_address(tensor), size), _int(0)),
+                    tirx.EQ(tirx.truncmod(as_number(tensor.data), size), _int(0)),
                     f"Misaligned tensor #{at}: NormRule's kernel needs data aligned to {size} "
                     "bytes, so copy a slice before passing it",
                 )
@@ -66,8 +66,9 @@ def _int(value: Expr | int) -> Expr:
     return tirx.const(value, "int64") if isinstance(value, int) else value.astype("int64")
 
 
-def _address(tensor: Buffer) -> Expr:
-    return tirx.call_pure_extern("int64", _ADDRESS, tensor.data)
+def as_number(pointer: Expr) -> Expr:
+    """Return the address, in a function that runs on the host."""
+    return tirx.call_pure_extern("int64", _ADDRESS, pointer)
 
 
 def _in_bytes(tensor: Buffer, elements: Expr) -> Expr:
@@ -75,7 +76,7 @@ def _in_bytes(tensor: Buffer, elements: Expr) -> Expr:
 
 
 def _start(tensor: Buffer) -> Expr:
-    return _address(tensor) + _in_bytes(tensor, tensor.elem_offset)
+    return as_number(tensor.data) + _in_bytes(tensor, tensor.elem_offset)
 
 
 def _span(tensor: Buffer, first_axis: int = 0) -> Expr:
@@ -151,7 +152,7 @@ def _with_checks(
     def address(call: Expr) -> Expr:
         if compat.intrinsic_of(call) != compat.PURE_EXTERN:
             return call
-        return tirx.call_pure_extern("int64", _ADDRESS, pointers[compat.pointee(call.args[1])])
+        return as_number(pointers[compat.pointee(call.args[1])])
 
     def restored(check: tirx.AssertStmt) -> tirx.Stmt:
         condition = compat.map_nodes(check, (compat.Call,), address).condition

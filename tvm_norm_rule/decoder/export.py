@@ -9,6 +9,7 @@ from tvm import relax
 from .. import compat
 from ..frontend.torch_import import from_exported_program
 from ..writes.bindings import outermost_bindings
+from ..writes.overlaps import WRITTEN_ATTRIBUTE
 from .attention import Attention, emit_attention
 from .library import Steps
 from .model import end_tokens_of, has_experts, refusal
@@ -65,7 +66,7 @@ def _imported(step: Step, length: int, weights: dict[str, tvm.runtime.Tensor]) -
         raise refusal(step.model, "TVM cannot tell the shapes in its step")
 
     # A shared weight is a parameter for each of its names, of which the step reads one.
-    main = mod["main"]
+    main = mod["main"].without_attr(WRITTEN_ATTRIBUTE)  # the library allocates each cache itself
     inputs = int(main.attrs[compat.NUM_INPUT])
     used = set(relax.analysis.free_vars(main.body))
     read = {var: t for var, t in zip(main.params[inputs:], params["main"]) if var in used}

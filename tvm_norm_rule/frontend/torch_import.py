@@ -9,6 +9,7 @@ from tvm import relax
 
 from ..workarounds.imported import finish_import
 from ..writes.order import keep_writes
+from ..writes.overlaps import WRITTEN_ATTRIBUTE
 from . import torch_norms, torch_writes
 
 
@@ -39,8 +40,8 @@ def from_exported_program(
         )
     users_own = dict(custom_convert_map or {})
     program = _without_writes(exported_program, run_ep_decomposition)
-    has_writes = bool(torch_writes.written_tensors(program))
-    if has_writes:
+    written = [tensor.name for tensor, _ in torch_writes.written_tensors(program).values()]
+    if written:
         torch_writes.restore_writes(program, keep_params_as_input)
 
     def imported(cuts_slices_short: bool) -> tvm.IRModule:
@@ -53,8 +54,9 @@ def from_exported_program(
             no_bind_return_tuple,
             importer.convert_map,
         )
-        if has_writes:
+        if written:
             mod = keep_writes(mod, "main")
+            mod["main"] = mod["main"].with_attr(WRITTEN_ATTRIBUTE, written)
         if importer.has_dead_code:
             mod["main"] = relax.analysis.remove_all_unused(mod["main"])
         return finish_import(importer.sizes.attached(mod, program))

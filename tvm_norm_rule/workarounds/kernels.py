@@ -18,6 +18,7 @@ from .lookups import with_checked_lookups, with_unwrapped_indices
 from .nans import keeping_nans, without_wide_extremes
 from .narrow_floats import NARROW_TYPES, with_emulated
 from .ordering import sorting_nans_last
+from .scatters import with_checked_scatters
 from .stray_stores import with_guarded_results
 
 # Marks a module from one of the importers, whose kernels are repaired in any pipeline.
@@ -63,7 +64,8 @@ class RepairKernels:
 
 
 def _repaired(name: str, func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
-    func = without_false_identities(with_checked_lookups(func), target.kind.name == "llvm")
+    func = with_checked_scatters(with_checked_lookups(func))
+    func = without_false_identities(func, is_for_cpu=target.kind.name == "llvm")
     if target.kind.name != "cuda":
         return with_emulated(with_library_calls(with_separate_starts(func)), NARROW_TYPES)
     func = with_barriers_in_scan(name, sorting_nans_last(name, func))
