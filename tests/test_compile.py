@@ -143,7 +143,7 @@ def test_a_finished_build_is_explained_as_it_was_built():
 )
 def test_a_driver_that_is_too_old_is_named_with_the_one_needed(version, words, monkeypatch):
     class Driver:
-        def cuDriverGetVersion(self, pointer):  # noqa: N802
+        def cuDriverGetVersion(self, pointer):
             pointer._obj.value = version
 
     monkeypatch.setattr(cuda_runtime.ctypes, "CDLL", lambda _: Driver())

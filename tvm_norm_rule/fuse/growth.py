@@ -217,7 +217,7 @@ class Growth:
         return new
 
     def _has_too_many_pieces(self, region: Region) -> bool:
-        """Return whether it joins more results than the rule takes, which takes long to find out."""
+        """Return whether it joins more results than the rule takes, which is slow to find out."""
         behind = {node for node in region.members if node in self._around.seed_of}
         pieces = 1
         for node in in_order(region.members):

@@ -4,7 +4,6 @@ It takes `(x + c) - c` for `x`, although that is a way to round. It also takes `
 `x != x` for false, and `not x < y` for `x >= y`, none of which holds for a NaN.
 """
 
-import numpy as np
 import tvm
 from tvm import relax, tirx
 
@@ -25,15 +24,7 @@ def with_zeros_in_memory(mod: tvm.IRModule) -> tvm.IRModule:
         if op_name(call) not in ("multiply", "divide") or not any(map(_is_zero, call.args)):
             return call
         rank = compat.type_of(mutator.builder_.normalize(call)).ndim
-        operands = [
-            relax.const(
-                np.reshape(compat.constant_data(each).numpy(), 1), compat.tensor_dtype(each)
-            )
-            if _is_zero(each)
-            else each
-            for each in call.args
-        ]
-        result = compat.with_args(call, operands)
+        result = compat.with_args(call, [_as_vector(each) for each in call.args])
         return result if rank else relax.op.reshape(result, ())
 
     return map_calls(mod, rewrite)
@@ -42,6 +33,13 @@ def with_zeros_in_memory(mod: tvm.IRModule) -> tvm.IRModule:
 def _is_zero(operand: relax.Expr) -> bool:
     data = compat.constant_data(operand)
     return data is not None and "float" in str(data.dtype) and not data.shape and not data.numpy()
+
+
+def _as_vector(operand: relax.Expr) -> relax.Expr:
+    data = compat.constant_data(operand)
+    if data is None or not _is_zero(operand):
+        return operand
+    return relax.const(data.numpy().reshape(1), str(data.dtype))
 
 
 def without_false_identities(func: tirx.PrimFunc, is_for_cpu: bool = False) -> tirx.PrimFunc:

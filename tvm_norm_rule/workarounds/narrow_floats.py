@@ -1,8 +1,8 @@
 """Rounds to bfloat16 and fp8 as the function says.
 
 Where the target lacks such a type, TVM computes it in a wider one and rounds only what it stores
-to a tensor. So `x.to(fp8).float()` gives `x`. Its conversions of fp8 then know no zero, subnormal or
-NaN: it loads the e4m3fn 0 as 0.0078. On any target, it saturates every conversion to fp8.
+to a tensor. So `x.to(fp8).float()` gives `x`. Its conversions of fp8 then know no zero, subnormal
+or NaN: it loads the e4m3fn 0 as 0.0078. On any target, it saturates every conversion to fp8.
 """
 
 from collections.abc import Collection, Mapping
