@@ -175,6 +175,18 @@ def test_tvm_still_gets_it_wrong(run, case):
         check(run, case, pipeline=relax.get_default_pipeline)
 
 
+def test_a_mask_is_inverted_also_beside_a_norm():
+    """Only TVM 0.25 and 0.26 get that wrong."""
+    mask, x = normal(4, 64) > 0, normal(4, 64)
+
+    def build(mask, x):
+        y = x * op.rsqrt(op.mean(x * x, [1], True))
+        return op.where(op.bitwise_not(mask), y, const(0, x))
+
+    assert (on_cuda(module_of(op.bitwise_not, mask), mask)[0] == ~mask).all()
+    assert ((on_cuda(module_of(build, mask, x), mask, x)[0] == 0) == mask).all()
+
+
 def test_a_norms_neighbours_keep_a_nan_too():
     x, w = with_nans(5, 64)[[0, 1, 2, 4]], normal(64)
     mod = module_of(lambda x, w: op.clip(op.nn.relu(op.nn.rms_norm(x, w, [1])), 0, 1), x, w)

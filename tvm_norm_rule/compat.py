@@ -248,8 +248,13 @@ def map_nodes(stmt: tirx.Stmt, kinds: tuple[Any, ...], rewrite: Callable[[Any], 
 
 
 def is_same(a: Expr, b: Expr) -> bool:
-    """Return whether two expressions are written alike, in the same variables."""
-    return bool(tvm_ffi.structural_equal(a, b))
+    """Return whether two expressions are written alike, in the same variables and buffers."""
+    if not tvm_ffi.structural_equal(a, b):
+        return False
+    # Before TVM 0.27, any two buffers of one shape and type compare as equal.
+    loads = (nodes_in(tirx.Evaluate(each), Load) for each in (a, b))
+    own, others = (list(dict.fromkeys(map(loaded_buffer, each))) for each in loads)
+    return len(own) == len(others) and all(x.same_as(y) for x, y in zip(own, others))
 
 
 def name_of(var: Any) -> str:
@@ -395,6 +400,11 @@ def global_name(name: str, like: tvm.ir.GlobalVar | tirx.PrimFunc) -> tvm.ir.Glo
     var = tvm.ir.GlobalVar(name)
     _first("relax.expr._update_struct_info", "relax.expr._update_type")(var, type_of(like))
     return var
+
+
+def fuses_sizes_as_arguments() -> bool:
+    """Return whether FuseOps keeps the shape behind a kernel that takes a size as an argument."""
+    return not tvm.__version__.startswith("0.26.")
 
 
 @cache

@@ -120,7 +120,7 @@ def _importer_class() -> type:
         def _converted(self, name: str, opset: int, inputs: Any, attrs: dict) -> relax.Expr:
             stock = partial(super()._convert_operator, name, attrs=attrs, opset=opset)
             if name not in converters:
-                return stock(inputs)
+                return self.bb.normalize(stock(inputs))
 
             def convert(emit: Any, operands: Any) -> relax.Expr:
                 node = Node(name, operands, attrs, opset, emit, stock, self._value_of)

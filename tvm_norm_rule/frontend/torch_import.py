@@ -7,6 +7,7 @@ from typing import Any
 import tvm
 from tvm import relax
 
+from .. import compat
 from ..workarounds.imported import finish_import
 from ..writes.order import keep_writes
 from ..writes.overlaps import WRITTEN_ATTRIBUTE
@@ -62,7 +63,7 @@ def from_exported_program(
         return finish_import(importer.sizes.attached(mod, program))
 
     try:
-        return imported(cuts_slices_short=True)
+        return imported(cuts_slices_short=compat.fuses_sizes_as_arguments())
     except NeedsWholeSlices:
         return imported(cuts_slices_short=False)
 

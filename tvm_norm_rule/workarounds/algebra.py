@@ -15,6 +15,7 @@ from .nans import is_nan
 from .rewriting import map_calls
 
 _COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE)
+_BITWISE_NOT = "tirx.bitwise_not"
 
 
 def with_zeros_in_memory(mod: tvm.IRModule) -> tvm.IRModule:
@@ -46,8 +47,11 @@ def without_false_identities(func: tirx.PrimFunc, is_for_cpu: bool = False) -> t
     """Give each such expression of a scheduled function a form that TVM leaves as it is."""
 
     def rewrite(node: Expr) -> Expr:
+        if isinstance(node, compat.Call):  # on CUDA, TVM 0.26 takes `~mask` for all true
+            is_not = compat.intrinsic_of(node) == _BITWISE_NOT and compat.dtype_of(node) == "bool"
+            return _negated(node.args[0]) if is_not else node
         if isinstance(node, tirx.Not):
-            return tirx.bitwise_not(node.a) if _compares_floats(node.a) else node
+            return _negated(node.a) if _compares_floats(node.a) else node
         if isinstance(node, tirx.Or):
             are_floats = _compares_floats(node.a) and _compares_floats(node.b)
             return tirx.bitwise_or(node.a, node.b) if are_floats else node
@@ -58,7 +62,7 @@ def without_false_identities(func: tirx.PrimFunc, is_for_cpu: bool = False) -> t
         return _arithmetic(node)
 
     def rewritten(stmt: tirx.Stmt) -> tirx.Stmt:
-        kinds = (tirx.Sub, tirx.Mul, tirx.Div, tirx.Not, tirx.Or, *_COMPARISONS)
+        kinds = (tirx.Sub, tirx.Mul, tirx.Div, tirx.Not, tirx.Or, compat.Call, *_COMPARISONS)
         return compat.map_nodes(stmt, kinds, rewrite)
 
     if rewritten(func.body).same_as(func.body):
@@ -72,11 +76,15 @@ def _compares_floats(test: Expr) -> bool:
     return isinstance(test, _COMPARISONS) and "float" in compat.dtype_of(test.a)
 
 
+def _negated(test: Expr) -> Expr:
+    return tirx.bitwise_xor(test, tirx.const(True, "bool"))
+
+
 def _comparison(test: Expr, is_for_cpu: bool) -> Expr:
     if compat.is_same(test.a, test.b) and not isinstance(test, (tirx.LT, tirx.GT)):
         return is_nan(test.a) if isinstance(test, tirx.NE) else tirx.Not(is_nan(test.a))
     if is_for_cpu and isinstance(test, tirx.NE):  # there, it is false for any NaN
-        return tirx.bitwise_not(tirx.EQ(test.a, test.b))
+        return _negated(tirx.EQ(test.a, test.b))
     return test
 
 

@@ -77,10 +77,10 @@ def _keys(x: te.Tensor, sign_of_nan: int = 1) -> te.Tensor:
     infinity = tirx.const(((1 << exponent_bits) - 1) << (bits - 1 - exponent_bits), integer)
 
     def key(value: Expr) -> Expr:
-        signed = tirx.reinterpret(integer, value)
-        magnitude = signed & tirx.const((1 << (bits - 1)) - 1, integer)
-        number = tirx.Select(signed < 0, -magnitude, magnitude)
-        return tirx.Select(magnitude > infinity, (infinity + 1) * sign_of_nan, number)
+        # The tests are on the float. TVM 0.26 takes minutes to simplify those on its bits.
+        magnitude = tirx.reinterpret(integer, tirx.abs(value))
+        number = tirx.Select(value < 0, -magnitude, magnitude)
+        return tirx.Select(is_nan(value), (infinity + 1) * sign_of_nan, number)
 
     wide = topi.cast(x, f"float{bits}")
     return te.compute(x.shape, lambda *at: key(wide(*at)), "keys")

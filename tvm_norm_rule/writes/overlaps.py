@@ -70,6 +70,7 @@ def _checker(tensors: list[relax.Var], sizes: list[tirx.Var], written: set[str])
     """Return the host function. It takes handles, as a buffer would have to be on the host."""
     handles = [tirx.Var(compat.name_of(tensor), "handle") for tensor in tensors]
     own_sizes = {size: tirx.Var(compat.name_of(size), "int64") for size in sizes}
+    kinds = tuple({tirx.Var, *map(type, sizes)})  # TVM 0.25 has a class of its own for sizes
     counts = [min(_SPANS_A_TABLE, left) for left in range(len(tensors), 0, -_SPANS_A_TABLE)]
     tables = [tirx.decl_buffer((count, 3), "int64", "spans", layout=None) for count in counts]
     places = [(table, row) for table, count in zip(tables, counts) for row in range(count)]
@@ -78,7 +79,7 @@ def _checker(tensors: list[relax.Var], sizes: list[tirx.Var], written: set[str])
     for tensor, handle, (table, row) in zip(tensors, handles, places):
         data = as_number(tirx.tvm_struct_get(handle, 0, _DATA, "handle"))
         offset = tirx.tvm_struct_get(handle, 0, _BYTE_OFFSET, "uint64").astype("int64")
-        length = compat.map_nodes(tirx.Evaluate(_bytes_of(tensor)), (tirx.Var,), own_sizes.get)
+        length = compat.map_nodes(tirx.Evaluate(_bytes_of(tensor)), kinds, own_sizes.get)
         stmts.append(tirx.BufferStore(table, data + offset, [row, _START]))
         stmts.append(tirx.BufferStore(table, table[row, _START] + length.value, [row, _END]))
         stmts.append(tirx.BufferStore(table, tirx.const(0, "int64"), [row, _OVERLAPS]))
