@@ -109,6 +109,11 @@ ON_CUDA = {
         lambda x: x.astype("float32").argmax(1),
         with_nans(5, 40, dtype="bfloat16"),
     ),
+    "max of bfloat16": (
+        lambda x: op.max(x, 1),
+        lambda x: x.astype("float32").max(1),
+        with_nans(5, 40, dtype="bfloat16"),
+    ),
     "mask behind a matmul": (
         lambda keep, a, b: op.where(keep, op.matmul(a, b), const(0, a)),
         lambda keep, a, b: np.where(keep, a @ b, 0),
@@ -215,6 +220,21 @@ def test_a_16_bit_sum_takes_no_more_launches_than_tvms():
     for got, want in zip(ours.run(x), stock.run(x), strict=True):
         np.testing.assert_allclose(got, want, 1e-2, 1e-2)
     assert ours.launches == stock.launches
+
+
+@pytest.mark.parametrize("rows", ["n", 3])
+def test_a_16_bit_softmax_of_a_derived_length_fuses_with_what_follows(rows):
+    """With 3 rows, no extent of the softmax's operand is `n` itself."""
+
+    def build(x, sinks):
+        weights = op.nn.softmax(op.concat([x, sinks], 1))
+        return op.strided_slice(
+            weights, [1], [1], [compat.type_of(x).shape[1] + 1], assume_inbound=True
+        )
+
+    mod = relax_module(build, x=((rows, "n"), "float16"), sinks=((rows, 1), "float16"))
+    (got,) = on_cuda(mod, full(0, 3, 3), full(0, 3, 1))
+    np.testing.assert_array_equal(got, full(0.25, 3, 3), strict=True)
 
 
 def every_value(dtype):

@@ -102,6 +102,11 @@ def test_what_cannot_be_right_is_refused_where_tvm_still_takes_it(cause):
     assert isinstance(stock_from_onnx(parsed(REFUSED[cause])), tvm.IRModule)
 
 
+def test_an_attribute_that_an_old_opset_passes_on_as_an_operand_is_not_refused():
+    model = parsed("(float[2] x) => (float[1,2] y) { y = Unsqueeze<axes=[0]>(x) }", opset=11)
+    assert on_cpu(from_onnx(model), floats(1, 2)).tolist() == [[1, 2]]
+
+
 def rotation(positions, half):
     tables = f"float[16,{half}] cos, float[16,{half}] sin"
     call = "com.microsoft.RotaryEmbedding<rotary_embedding_dim=4, num_heads=2>(x, p, cos, sin)"

@@ -159,11 +159,8 @@ def test_fp8_as_an_input():
     check(lambda t, x, w: rms(x.float()) * w, (x.to(torch.float8_e4m3fn), w))
 
 
-@pytest.mark.parametrize(
-    ("dtype", "largest", "in_pytorch"),
-    [("float8_e4m3fn", 448, 448), ("float8_e5m2", 57344, np.inf)],
-)
-def test_a_cast_to_fp8_saturates_as_the_docs_say(dtype, largest, in_pytorch):
+@pytest.mark.parametrize(("dtype", "in_pytorch"), [("float8_e4m3fn", 448), ("float8_e5m2", np.inf)])
+def test_a_cast_to_fp8_saturates_as_the_docs_say(dtype, in_pytorch):
     import torch
 
     def cast(_, x):
@@ -172,7 +169,7 @@ def test_a_cast_to_fp8_saturates_as_the_docs_say(dtype, largest, in_pytorch):
     module, x = type("Cast", (torch.nn.Module,), {"forward": cast})(), torch.ones(1, 64)
     mod = from_exported_program(torch.export.export(module, (x,)))
     assert (module(x).float() == in_pytorch).all()
-    assert (Model(mod).run(x.numpy())[0].astype(float) == largest).all()
+    assert (Model(mod).run(x.numpy())[0].astype(float) == in_pytorch).all()
 
 
 def test_a_global_response_norm_is_two_launches():

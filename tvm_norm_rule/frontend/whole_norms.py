@@ -31,10 +31,13 @@ def emit_whole_norm(
 
 
 def primitive_function(
-    name: str, spell: Spell, operands: Sequence[relax.Expr | None]
+    name: str, spell: Spell, operands: Sequence[relax.Expr | None], kept: Sequence[compat.Expr] = ()
 ) -> relax.Function:
-    """Return a function that computes `spell` of such operands, and is to become one kernel."""
-    sizes: dict[Any, tirx.Var] = {}
+    """Return a function that computes `spell` of such operands, and is to become one kernel.
+
+    The extents in `kept` stay as they are, and each other one becomes a variable.
+    """
+    sizes: dict[Any, tirx.Var] = {tvm_ffi.StructuralKey(extent): extent for extent in kept}
     params = [None if operand is None else _parameter(operand, sizes) for operand in operands]
     inner = relax.BlockBuilder()
     attributes = {compat.PRIMITIVE: True}

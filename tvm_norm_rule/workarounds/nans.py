@@ -8,6 +8,7 @@ import math
 import re
 from typing import Any
 
+import numpy as np
 import tvm
 from tvm import tirx
 
@@ -105,8 +106,9 @@ def _from_infinity(body: tirx.Stmt) -> tirx.Stmt:
         is_maximum = running[store.buffer]
         if store.value.value != (tirx.min_value if is_maximum else tirx.max_value)(dtype).value:
             return store
-        # TVM's CUDA has no infinite constant in 16 bits.
-        start = tirx.Cast(dtype, tirx.const(-math.inf if is_maximum else math.inf, "float32"))
+        # By its bits, as TVM's CUDA has no infinite constant in 16 bits.
+        bits = np.float32(-math.inf if is_maximum else math.inf).view("uint32")
+        start = tirx.reinterpret("float32", tirx.const(int(bits), "uint32")).astype(dtype)
         return tirx.BufferStore(store.buffer, start, store.indices)
 
     return compat.map_nodes(body, (tirx.BufferStore,), rewrite)

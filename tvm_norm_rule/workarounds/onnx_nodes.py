@@ -69,6 +69,9 @@ class _Operands(onnx_input):
         self.read.update(range(len(self)))
         return super().__iter__()
 
+    def __add__(self, others: Any) -> Any:  # as where an old opset's attribute becomes an operand
+        return onnx_input([*self, *others])
+
 
 def convert_rightly(
     convert: Callable[[Any, dict], relax.Expr], node: Any, inputs: list, attrs: dict, opset: int

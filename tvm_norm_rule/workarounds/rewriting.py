@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import tvm
-from tvm import relax
+from tvm import relax, tirx
 
 from .. import compat
 from ..frontend.whole_norms import Spell, primitive_function
@@ -45,7 +45,12 @@ def as_one_kernel(
     """
     if not isinstance(compat.type_of(x).shape, relax.ShapeExpr):
         return spell(builder.emit, x)
-    func = primitive_function(name, spell, [x])
+    # FuseTIR needs an extent such as `n + 1` as it is, and another one must then tell n.
+    shape = list(compat.type_of(x).shape.values)
+    sizes = {var for extent in shape for var in compat.nodes_in(tirx.Evaluate(extent), tirx.Var)}
+    if not sizes <= set(shape):
+        return spell(builder.emit, x)
+    func = primitive_function(name, spell, [x], kept=shape)
     scratch = relax.BlockBuilder()
     operand = relax.Var("operand", compat.type_of(x))
     with scratch.function("main", [operand]):

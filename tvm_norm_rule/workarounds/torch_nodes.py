@@ -4,6 +4,7 @@ A converter's result is held to the shape and the type that PyTorch recorded. Wh
 the converter ignored an argument, PyTorch's decomposition of that one node takes its place.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -32,7 +33,8 @@ def convert_rightly(convert: Converter | None, node: Any, importer: Any) -> Any:
     assert convert, "operators without a converter are refused before the import"
     try:
         result = with_promotion(convert, node, importer)
-        _check_type(result, node.meta.get("val"))
+        if not _is_statistic(node):
+            _check_type(result, node.meta.get("val"))
         return result
     except Mistranslated as fault:
         spelling = decomposition_of(node.target)
@@ -42,6 +44,12 @@ def convert_rightly(convert: Converter | None, node: Any, importer: Any) -> Any:
             return _spelled_out(spelling, node, importer)
         except Mistranslated:
             raise fault from None
+
+
+def _is_statistic(node: Any) -> bool:
+    """Return whether it is a layer norm's mean or rstd, which are float32 here as on CUDA."""
+    is_item = node.target is operator.getitem
+    return is_item and node.args[0].target is torch.ops.aten.native_layer_norm.default
 
 
 def _check_type(result: Any, recorded: Any) -> None:

@@ -115,15 +115,24 @@ def _var_mean(node: Any, importer: Any) -> tuple[relax.Expr, relax.Expr]:
 
 def _variance(node: Any, importer: Any) -> relax.Expr:
     """Apply Bessel's correction in float32. In 16 bits TVM rounds it away, or to twice itself."""
+    return _in_float32(importer.stock_converters["var.correction"], node, importer)
+
+
+def _vector_norm(node: Any, importer: Any) -> relax.Expr:
+    """Round only the root, as a 16-bit sum of squares overflows long before that."""
+    return _in_float32(partial(by_tvm, importer=importer), node, importer)
+
+
+def _in_float32(convert: Callable[[Any], relax.Expr], node: Any, importer: Any) -> relax.Expr:
     emit = importer.block_builder.emit
     x = node.args[0]
     narrow = importer.env[x]
     importer.env[x] = widened(emit, narrow)
     try:
-        variance = importer.stock_converters["var.correction"](node)
+        result = convert(node)
     finally:
         importer.env[x] = narrow
-    return converted(emit, variance, compat.tensor_dtype(narrow))
+    return converted(emit, result, compat.tensor_dtype(narrow))
 
 
 def _empty(node: Any, importer: Any) -> relax.Expr:
@@ -307,6 +316,7 @@ CONVERTERS: dict[str, Callable[[Any, Any], Any]] = {
     "index.Tensor": _index,
     "empty.memory_format": _empty,
     "empty_permuted.default": _empty,
+    "linalg_vector_norm.default": _vector_norm,
     "max.dim": partial(_extreme_and_place, relax.op.max, relax.op.argmax),
     "min.dim": partial(_extreme_and_place, relax.op.min, relax.op.argmin),
     "topk.default": _topk,

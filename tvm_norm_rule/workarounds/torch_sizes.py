@@ -141,7 +141,9 @@ def _slice(node: Any, importer: Any) -> relax.Expr:
     needed = [(0, first), (first, last), (last, own_extent)]
     is_within = all(_holds(*pair, least=1) for pair in needed)
     is_proven = statically_known_true(length == _length(start, end, extent))
-    if not is_within and sizes.cuts_slices_short:
+    # TVM cannot fuse the length that it gives a slice which is cut short at a dynamic bound.
+    has_fixed_bounds = not any(isinstance(bound, torch.SymInt) for bound in (start, end))
+    if not is_within and has_fixed_bounds and sizes.cuts_slices_short:
         sizes.maybe_short.add(node)
         has_both_ends = args["start"] not in (None, 0) and args["end"] not in (None, sys.maxsize)
         if has_both_ends and not _holds(first, last, least=0):  # TVM's length would be negative

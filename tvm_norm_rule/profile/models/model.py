@@ -23,6 +23,7 @@ from ...pipeline import (
     to_kernels,
 )
 from ...verdicts import DECLINED_ATTRIBUTE, explain_kernels
+from ...workarounds.kernels import RepairKernels
 from ..records import ProfileError
 
 _PROMPT = 128  # tokens, unless another `length` is asked for
@@ -76,7 +77,7 @@ def from_module(
         shipped,
         entries,
         declined,
-        stock_scheduling(target),
+        [*stock_scheduling(target), RepairKernels()],
         lambda: tvm.compile(mod, target, relax_pipeline=get_pipeline(target)),
         default=_with_copies_of_weights(mod, target),
     )
