@@ -227,6 +227,11 @@ def test_a_dynamic_size_as_an_operand(torch, dtype):
     assert_same(model.run(x.numpy())[0], forward(x))
 
 
+def test_a_dynamic_size_added_to_a_tensor_without_axes(torch):
+    run = on_cpu(with_dynamic_length(torch, lambda x: x.long().sum() + x.shape[1]))
+    assert_same(run(np.ones((2, 3), "float32"))[0], torch.tensor(9))
+
+
 def test_an_argument_that_is_no_tensor_is_fixed_and_takes_no_parameter(torch):
     def forward(x, factor, nothing, use_cache):
         return x if use_cache else x * factor

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from tvm import relax
 
 from .. import compat
 from ..frontend.spelling import as_tensor, converted
@@ -48,11 +47,9 @@ def with_promotion(convert: Callable[[Any, Any], Any], node: Any, importer: Any)
     emit = importer.block_builder.emit
     given = {each: importer.env[each] for each in operands if isinstance(each, torch.fx.Node)}
     for operand, value in given.items():
-        if not (compat.is_scalar(value) and dtype == "int64"):  # TVM takes such a size as it is
-            tensor = as_tensor(emit, value, dtype)
-            is_item = not isinstance(operand.meta["val"], torch.Tensor)
-            has_axis = is_item and compat.type_of(tensor).ndim == 1  # as TVM imports `item()`
-            importer.env[operand] = emit(relax.op.reshape(tensor, ())) if has_axis else tensor
+        # TVM takes such a size as it is, but gives the result one axis at least.
+        if not (compat.is_scalar(value) and dtype == "int64" and result.ndim):
+            importer.env[operand] = as_tensor(emit, value, dtype)
     try:
         value = convert(node, importer)
     finally:
