@@ -76,6 +76,10 @@ CASES = {
         lambda t, x, i: x[:, i, i] + x[i, :, i].sum(),
         lambda t: (t.rand(3, 3, 3), t.tensor([2, 0])),
     ),
+    "a grid of indices": (
+        lambda t, x, i: x[:, i[:, None], i[:2]],
+        lambda t: (t.rand(2, 3, 4), t.tensor([2, -1, 0])),
+    ),
     "unfold": (lambda t, x: F(t).unfold(x, (3, 2)), lambda t: (picture(t),)),
     "nearest": (lambda t, x: F(t).interpolate(x, (3, 9)), lambda t: (picture(t),)),
     "bilinear by a scale": (

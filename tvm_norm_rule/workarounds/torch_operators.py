@@ -243,11 +243,30 @@ def _index(node: Any, importer: Any) -> relax.Expr:
     indices = {axis: importer.env[each] for axis, each in given.items()}
     if any(compat.tensor_dtype(index) in ("bool", "uint8") for index in indices.values()):
         raise Mistranslated("Its converter takes a mask for the places 0 and 1.")
+    emit = importer.block_builder.emit
     if len(indices) == 1:
         ((axis, index),) = indices.items()
-        return importer.block_builder.emit(relax.op.take(x, index, axis, mode="wrap"))
+        return emit(relax.op.take(x, index, axis, mode="wrap"))
+    if _span_a_grid({axis: each.meta["val"].shape for axis, each in given.items()}):
+        for axis, index in indices.items():  # each of these can join a norm
+            x = emit(relax.op.take(x, emit(relax.op.flatten(index)), axis, mode="wrap"))
+        return x
     return importer.block_builder.emit_te(
         partial(_looked_up, list(indices)), x, *indices.values(), primfunc_name_hint="index_tensor"
+    )
+
+
+def _span_a_grid(shapes: dict[int, Any]) -> bool:
+    """Return whether neighbouring indices each vary along their own axis alone, as in a resize."""
+    rank = len(shapes)
+    if max(shapes) - min(shapes) >= rank or max(map(len, shapes.values())) != rank:
+        return False
+    padded = ([1] * (rank - len(shape)) + list(shape) for shape in shapes.values())
+    return all(
+        _is_one(size)
+        for own, shape in enumerate(padded)
+        for axis, size in enumerate(shape)
+        if axis != own
     )
 
 
