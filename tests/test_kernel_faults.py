@@ -223,7 +223,7 @@ def test_a_16_bit_sum_takes_no_more_launches_than_tvms():
 
 
 @pytest.mark.parametrize("rows", ["n", 3])
-def test_a_16_bit_softmax_of_a_derived_length_fuses_with_what_follows(rows):
+def test_a_16_bit_softmax_of_a_derived_length_builds_with_what_follows(rows):
     """With 3 rows, no extent of the softmax's operand is `n` itself."""
 
     def build(x, sinks):

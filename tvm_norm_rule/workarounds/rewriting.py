@@ -41,7 +41,7 @@ def as_one_kernel(
     """Return a call of one PrimFunc that computes `spell` of `x`, if its shape is known.
 
     Unlike a primitive function, that can still be fused with its neighbours, by `pattern` if
-    that is given.
+    that is given. It stays by itself if its operand's shape does not tell all of its sizes.
     """
     if not isinstance(compat.type_of(x).shape, relax.ShapeExpr):
         return spell(builder.emit, x)
@@ -49,7 +49,7 @@ def as_one_kernel(
     shape = list(compat.type_of(x).shape.values)
     sizes = {var for extent in shape for var in compat.nodes_in(tirx.Evaluate(extent), tirx.Var)}
     if not sizes <= set(shape):
-        return spell(builder.emit, x)
+        shape, pattern = [], compat.OPAQUE
     func = primitive_function(name, spell, [x], kept=shape)
     scratch = relax.BlockBuilder()
     operand = relax.Var("operand", compat.type_of(x))
