@@ -8,7 +8,7 @@ from support.graphs import HOST
 from test_pointers import part_of
 from tvm import relax
 
-from tvm_norm_rule import FuseNorms, compat, explain_module, from_exported_program
+from tvm_norm_rule import FuseNorms, compat, explain_module, from_exported_program, get_pipeline
 from tvm_norm_rule.writes.bindings import outermost_bindings
 from tvm_norm_rule.writes.order import written_by
 
@@ -169,6 +169,30 @@ def test_each_machine_keeps_its_own_buffers_also_if_they_start_equal(torch):
     mod = exported(torch, fresh(), args)
     for main, device in [*builds(mod), *builds(mod)]:
         assert_same_calls(torch, fresh(), args, main, device)
+
+
+@pytest.mark.parametrize("pipeline", [get_pipeline(HOST), "default"], ids=["ours", "TVM's"])
+def test_no_two_machines_of_a_saved_library_share_a_buffer_on_the_cpu(torch, tmp_path, pipeline):
+    def forward(self, x):
+        self.total.add_(x)
+        return self.total * 1
+
+    mod = exported(torch, module_of(torch, forward, total=torch.zeros(1)), (torch.ones(1),))
+    built = tvm.compile(mod, HOST, relax_pipeline=pipeline)
+    path = str(tmp_path / "model.so")
+    built.export_library(path)
+
+    def totals(library):
+        main = relax.VirtualMachine(library, tvm.cpu())["main"]
+        return [main(tvm.runtime.tensor(np.ones(1, "float32")))[0].numpy()[0] for _ in range(2)]
+
+    assert totals(built) == totals(built) == [1, 2]
+    loaded = tvm.runtime.load_module(path)
+    assert totals(loaded) == [1, 2]
+    for _ in range(20):  # the first machine is gone, and a later one may get its address
+        with pytest.raises(RuntimeError, match="load the library again for each VirtualMachine"):
+            totals(loaded)
+    assert totals(tvm.runtime.load_module(path)) == [1, 2]
 
 
 def test_vllms_add_and_norm_is_one_launch(torch):

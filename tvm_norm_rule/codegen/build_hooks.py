@@ -22,6 +22,7 @@ from ..workarounds.nans import rewrite_extremes
 from ..workarounds.narrow_floats import emulate_fp8_on_the_cpu
 from ..workarounds.size_checks import CheckSizes
 from ..writes.overlaps import CheckOverlaps
+from ..writes.state import CheckOwner
 from .intrinsics import is_wait, stop_unless
 from .pointers import around_checks
 from .workspaces import PlanWorkspaces
@@ -41,7 +42,7 @@ def _behind_our_passes(make_pass: Callable[[], tvm.transform.Pass]) -> Callable:
     @wraps(make_pass)
     def hooked() -> tvm.transform.Pass:
         stock = make_pass()
-        checks = [CheckSizes(), CheckOverlaps()]
+        checks = [CheckSizes(), CheckOwner(), CheckOverlaps()]
         ours = [RepairKernels(only_if_imported=True), *checks, PlanWorkspaces()]
         return tvm.transform.Sequential([*ours, stock], name=stock.info.name)
 

@@ -7,8 +7,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-import tvm
 from tvm import relax, tirx
 
 from .. import compat
@@ -16,6 +14,7 @@ from ..workarounds.torch_arguments import by_tvm
 from ..writes.kernels import Write, copy_of, emit_in_place, emit_on_copy
 from ..writes.order import written_by
 from ..writes.place import Place
+from ..writes.state import held_buffer
 from .spelling import converted
 from .torch_norms import arguments_of
 from .torch_views import Assignment, Node, Step, assignment_of, is_masked, updates_to
@@ -147,18 +146,12 @@ def _check_unshared(name: str, stored: dict[str, Any]) -> None:
 
 
 def _state(node: Any, importer: Any) -> relax.Expr:
-    """Hold the tensor as a view of a constant, so that TVM folds no read of it."""
     import torch
 
     initial = node.meta["initial"].detach().cpu().contiguous()
-    # TVM merges equal constants, such as two caches of zeros. Their names tell them apart.
-    name = np.frombuffer(node.args[1].encode(), np.uint8)
-    data = np.concatenate([initial.reshape(-1).view(torch.uint8).numpy(), name])
-    # A VM copies a constant that is on another device, so that one on the CPU has its own too.
-    constant = relax.const(tvm.runtime.tensor(data, tvm.cpu(1)))
+    data = initial.reshape(-1).view(torch.uint8).numpy().tobytes()
     dtype = compat.tensor_dtype(importer.env[node.args[0]])
-    view = relax.op.memory.view(constant, relax.ShapeExpr(list(initial.shape)), dtype)
-    return importer.block_builder.emit(view)
+    return importer.block_builder.emit(held_buffer(node.args[1], data, list(initial.shape), dtype))
 
 
 def _write_in_place(node: Any, importer: Any) -> relax.Expr:

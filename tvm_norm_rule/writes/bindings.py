@@ -67,6 +67,17 @@ def blocks_of(runs: Iterable[Run], result: relax.Expr) -> relax.SeqExpr:
     return relax.SeqExpr(blocks, renamed(result, leaving))
 
 
+def with_first_call(
+    func: relax.Function, call: relax.Call, builder: relax.BlockBuilder
+) -> relax.Function:
+    """Return the function with that call in front of all its bindings."""
+    call = builder.normalize(call)
+    first = relax.BindingBlock([relax.VarBinding(relax.Var("checked", compat.type_of(call)), call)])
+    body = relax.SeqExpr([first, *func.body.blocks], func.body.body)
+    result = compat.type_of(func).ret
+    return builder.normalize(relax.Function(func.params, body, result, func.is_pure, func.attrs))
+
+
 def rebound(binding: relax.Binding, var: relax.Var, value: relax.Expr) -> relax.Binding:
     """Return a binding of the same kind."""
     if isinstance(binding, relax.MatchCast):

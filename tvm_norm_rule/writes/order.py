@@ -24,6 +24,7 @@ from .bindings import (
     uses_in,
 )
 from .kernels import copy_of
+from .state import held_buffers
 
 # It only returns its argument, but Relax takes any call of the runtime for impure.
 KEEP_ALIVE = "vm.builtin.copy"
@@ -87,9 +88,7 @@ def isolated(
 
 def own_memory(func: relax.Function) -> set[relax.Var]:
     """Return its parameters and its views of constants, which are no other name's alias."""
-    views = (each for each in outermost_bindings(func) if op_name(each.value) == "memory.view")
-    held = (each.var for each in views if compat.constant_data(each.value.args[0]) is not None)
-    return {*func.params, *held}
+    return {*func.params, *held_buffers(func)}
 
 
 @tvm.transform.module_pass(opt_level=0, name="DropKeepAlives")

@@ -16,6 +16,7 @@ from .. import compat
 from ..codegen.pointers import as_number
 from ..codegen.tir import Stmts, loop, sequence
 from ..compat import Buffer, Expr
+from .bindings import with_first_call
 
 # Of a Relax function. It has the names of the parameters that are written.
 WRITTEN_ATTRIBUTE = "tvm_norm_rule.written_inputs"
@@ -51,11 +52,7 @@ def _with_check(func: relax.Function, builder: relax.BlockBuilder) -> relax.Func
     lengths = [tirx.Evaluate(_bytes_of(tensor)) for tensor in tensors]
     sizes = list(dict.fromkeys(var for each in lengths for var in compat.nodes_in(each, tirx.Var)))
     callee = builder.add_func(_checker(tensors, sizes, written), "check_overlaps")
-    call = builder.normalize(relax.Call(callee, [*tensors, *map(compat.as_argument, sizes)]))
-    first = relax.BindingBlock([relax.VarBinding(relax.Var("apart", compat.type_of(call)), call)])
-    body = relax.SeqExpr([first, *func.body.blocks], func.body.body)
-    result = compat.type_of(func).ret
-    return builder.normalize(relax.Function(func.params, body, result, func.is_pure, func.attrs))
+    return with_first_call(func, callee(*tensors, *map(compat.as_argument, sizes)), builder)
 
 
 def _bytes_of(param: relax.Var) -> Expr | None:
