@@ -13,13 +13,15 @@ from dataclasses import dataclass
 
 import tvm
 
-from tvm_norm_rule import __version__, explain, nvrtc, sass
-from tvm_norm_rule.profile.compiling import Builder, cute
-from tvm_norm_rule.profile.compiling.sweep import row_functions
+from tvm_norm_rule import __version__, explain
+from tvm_norm_rule.benchmark import cute
+from tvm_norm_rule.benchmark.sweep import row_functions
+from tvm_norm_rule.cuda import nvrtc, sass
+from tvm_norm_rule.profile.compiling.builder import Builder
 from tvm_norm_rule.profile.report.page import Column, Page, Table
 from tvm_norm_rule.profile.report.render import markdown
 from tvm_norm_rule.rule import NormRule, candidate_plans
-from tvm_norm_rule.schedule.budget import resident_blocks
+from tvm_norm_rule.schedule.registers import resident_blocks
 
 CASES = [
     *(("rms_norm", width) for width in (128, 4096, 4608, 8192, 16384)),

@@ -18,7 +18,7 @@ from diffusers.models.transformers.transformer_flux import FluxTransformerBlock
 from tvm import relax
 
 from tvm_norm_rule import __version__, from_exported_program
-from tvm_norm_rule.profile.compiling import Builder
+from tvm_norm_rule.profile.compiling.builder import Builder
 from tvm_norm_rule.profile.compiling.steps import model_profile
 from tvm_norm_rule.profile.models.mlc_llm import from_mlc_config
 from tvm_norm_rule.profile.models.model import entries_of, from_module

@@ -1,7 +1,7 @@
 import pytest
 
 from tvm_norm_rule import standin
-from tvm_norm_rule.profile.compiling.quick_parsing import quick_parsing
+from tvm_norm_rule.workarounds.quick_parsing import quick_parsing
 
 if not standin.has_real_gpu():
     standin.driver()
@@ -43,7 +43,7 @@ def quick_tvmscript():
 @pytest.fixture(scope="session", autouse=True)
 def precompiled_headers(tmp_path_factory):
     """Reading CUDA's headers is three quarters of NVRTC's time on a kernel."""
-    from tvm_norm_rule import nvrtc
+    from tvm_norm_rule.cuda import nvrtc
 
     headers = ("cuda/std/type_traits", "cuda_fp16.h", "cuda_bf16.h", "cuda_fp8.h")
     includes = "".join(f"#include <{name}>\n" for name in headers)

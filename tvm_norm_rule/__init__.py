@@ -1,10 +1,7 @@
 """Fast CUDA kernels for normalisation in Apache TVM."""
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
-
-from ._moved import MovedModules
 
 if TYPE_CHECKING:
     from .compiler import compile
@@ -16,9 +13,6 @@ if TYPE_CHECKING:
     from .pipeline import explain_module, get_pipeline
     from .rule import NormRule, explain
     from .schedule.plan import Plan
-
-# In front, or a module under a renamed package would be loaded a second time by its old path.
-sys.meta_path.insert(0, MovedModules())
 
 __version__ = "0.2.0"
 __all__ = [

@@ -18,10 +18,10 @@ from tvm.ir.transform import Pass
 from tvm.support import nvcc
 from tvm.target import Target
 
-from . import nvrtc
-from .callbacks import overriding
 from .codegen import build_hooks
-from .cuda_runtime import is_runtime_loaded, missing_gpu
+from .cuda import nvrtc
+from .cuda.callbacks import overriding
+from .cuda.runtime import is_runtime_loaded, missing_gpu
 from .pipeline import get_pipeline
 
 # TVM calls it with the CUDA source that it has generated, and goes on with what it returns.

@@ -11,16 +11,16 @@ from tvm.ir.transform import Pass, PassContext
 from tvm.s_tir import dlight as dl
 from tvm.target import Target
 
-from .codegen.power import with_safe_powers
 from .codegen.workspaces import PlanWorkspaces
 from .compat import Schedule
 from .fuse import fuse_norms
 from .fuse.left_norms import attach_refusals, without_attached_refusals
+from .fuse.mark_constants import MarkConstants
 from .fuse.prepare import fix_other_operators
 from .ir.refusal import Refusal
-from .passes.mark_constants import MarkConstants
 from .rule import NormRule
 from .verdicts import DECLINED_ATTRIBUTE, Verdicts, explain_kernels
+from .workarounds.power import with_safe_powers
 from .workarounds.single_terms import without_single_terms
 
 

@@ -14,19 +14,19 @@ from .compat import LEGALIZER
 from .fuse.prepare import fix_other_operators
 from .ir.refusal import Refusal
 from .lowering import kernel_passes, operator_passes, scheduling_passes
-from .passes.allocations import RoundDynamicAllocations
-from .passes.fall_through import falling_through
-from .passes.graphs import capturing_graphs, planning_for_graphs
-from .passes.scalar_parameters import PassScalarsAsShapes
-from .passes.weights import ReadWeightsInPlace
 from .rule import NormRule
 from .schedule.plan import Plan
 from .verdicts import Verdicts, explain_kernels
 from .workarounds.algebra import with_zeros_in_memory
+from .workarounds.allocations import RoundDynamicAllocations
+from .workarounds.fall_through import falling_through
+from .workarounds.graphs import capturing_graphs, planning_for_graphs
 from .workarounds.half_sums import scan_in_float32, sum_in_float32
 from .workarounds.kernels import RepairKernels, prepare_for_repairs
 from .workarounds.ordering import sort_by_keys, with_ordered_extremes
 from .workarounds.rewriting import as_pass
+from .workarounds.scalar_parameters import PassScalarsAsShapes
+from .workarounds.weights import ReadWeightsInPlace
 from .writes.order import DropKeepAlives
 
 logger = logging.getLogger("tvm_norm_rule")

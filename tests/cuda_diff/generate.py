@@ -16,7 +16,7 @@ from tvm import tirx
 import tvm_norm_rule
 
 try:  # so that long rows have the launches that a model gets
-    from tvm_norm_rule.codegen.workspaces import with_spread_rows as spread
+    from tvm_norm_rule.codegen.workspaces import with_split_rows as spread
 except ImportError:
 
     def spread(func):

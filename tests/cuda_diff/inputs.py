@@ -6,13 +6,15 @@ import random
 from dataclasses import dataclass
 from functools import partial
 
-import test_fuse
-import test_kernels
-import test_kinds
-import test_never_worse
-import test_real_sizes
-import test_views
 import tvm
+from on_cuda import (
+    test_fuse,
+    test_kernels,
+    test_kinds,
+    test_never_worse,
+    test_real_sizes,
+    test_views,
+)
 from support.norms import Spec, relax_module
 from support.views import Graph, random_block
 

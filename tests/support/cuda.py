@@ -6,8 +6,9 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from tvm_norm_rule import NormRule, get_pipeline, nvrtc, standin
-from tvm_norm_rule.codegen.workspaces import with_spread_rows
+from tvm_norm_rule import NormRule, get_pipeline, standin
+from tvm_norm_rule.codegen.workspaces import with_split_rows
+from tvm_norm_rule.cuda import nvrtc
 from tvm_norm_rule.profile.run.machine import default_arch
 
 
@@ -48,7 +49,7 @@ def scheduled(func, target=TARGET, spread=True, **options):
     """With `spread`, long rows get the launches that they have in a model."""
     schedule = NormRule(**options).apply(func, target, False)
     assert schedule is not None, "the rule declined"
-    return with_spread_rows(schedule.mod["main"]) if spread else schedule.mod["main"]
+    return with_split_rows(schedule.mod["main"]) if spread else schedule.mod["main"]
 
 
 class Kernel:

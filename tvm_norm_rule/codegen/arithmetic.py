@@ -14,8 +14,8 @@ from ..ir.guards import ALWAYS, Guard, specialised
 from ..ir.norm import Output
 from ..ir.phases import ColumnLoop, Phase
 from ..ir.values import HALF_TYPES
-from ..schedule.budget import REGISTER_BYTES
 from ..schedule.layout import Holding
+from ..schedule.registers import REGISTER_BYTES
 from . import intrinsics
 from .indices import IndexWriter
 from .numerics import expression, repeats_operands

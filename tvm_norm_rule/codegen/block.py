@@ -33,15 +33,15 @@ class Block:
     @property
     def count(self) -> Index:
         """The number of blocks in the grid."""
-        if self._launch.walks:
+        if self._launch.loops_over_slices:
             return _blocks_of_rows(self._launch.tasks[0])
         return total(map(_blocks_of, self._launch.tasks))
 
     def statements(self) -> Stmts:
         """Return all that a block does."""
-        if self._launch.tasks[0].part.row_count == 0 and self._launch.walks:
+        if self._launch.tasks[0].part.row_count == 0 and self._launch.loops_over_slices:
             return wait_if_dependent(self._buffers)
-        return self._walk() if self._launch.walks else self._own_task()
+        return self._loop_over_slices() if self._launch.loops_over_slices else self._own_task()
 
     def _own_task(self) -> Stmts:
         """Run the task in whose run of blocks this one is. Its threads all take the same branch."""
@@ -65,8 +65,8 @@ class Block:
         """Run one block of the task. Neighbouring blocks take what is neighbouring in memory."""
         if task.part.slice is None:
             return self._run(task, block, 0)
-        is_across = task.layout.across_rows
-        inner = _ON_HOST(_blocks_of_rows(task) if is_across else task.part.slice_count, "int64")
+        is_strided = task.layout.is_strided
+        inner = _ON_HOST(_blocks_of_rows(task) if is_strided else task.part.slice_count, "int64")
         # A grid has fewer than 2^31 blocks. An empty one has one, which must not divide by 0.
         inner = tirx.max(inner.astype("int32"), 1)
         both = self._buffers.allocate("position", "int32", 2)
@@ -75,10 +75,10 @@ class Block:
             tirx.BufferStore(both, high, [0]),
             tirx.BufferStore(both, block.astype("int32") - both[0] * inner, [1]),
         ]
-        of_rows, slice_index = (both[1], both[0]) if is_across else (both[0], both[1])
+        of_rows, slice_index = (both[1], both[0]) if is_strided else (both[0], both[1])
         return stmts + self._run(task, of_rows.astype("int64"), slice_index)
 
-    def _walk(self) -> Stmts:
+    def _loop_over_slices(self) -> Stmts:
         """Run each task in turn. A barrier ends each step that leaves results in shared memory."""
 
         def step(task: Task, slice_index: Expr) -> Stmts:
@@ -99,13 +99,13 @@ class Block:
         layout = task.layout
         thread = self._thread
         side = layout.side_by_side
-        if layout.across_rows:
+        if layout.is_strided:
             thread_in_row = thread // side
             row_in_block = thread % side
         else:
             row_in_block = thread // layout.threads_per_row
             thread_in_row = thread % layout.threads_per_row
-        row_count = task.part.row_count * layout.strands.count // layout.rows_per_thread
+        row_count = task.part.row_count * layout.column_groups.count // layout.rows_per_thread
         rows = _ON_HOST(row_count, "int64")
         if side == 1:
             row_in_block = tirx.const(0, "int32")
@@ -118,13 +118,13 @@ class Block:
             has_work.append(thread < layout.threads)
         has_row = tirx.all(*has_work) if has_work else None
 
-        in_one_warp = layout.threads_per_row <= self._device.warp and not layout.across_rows
-        has_others = is_inner or self._launch.walks or task.merge is not None
-        if in_one_warp and not has_others and not layout.relays:
+        in_one_warp = layout.threads_per_row <= self._device.warp and not layout.is_strided
+        has_others = is_inner or self._launch.loops_over_slices or task.merge is not None
+        if in_one_warp and not has_others and not layout.stages_odd_rows:
             # There is no barrier, so a thread without a row can skip everything.
             runs = has_row
             accesses_memory = None
-        elif in_one_warp and not is_filled and not layout.relays:
+        elif in_one_warp and not is_filled and not layout.stages_odd_rows:
             # A warp without work skips a merge. All lanes of the others join its shuffles.
             warps = math.ceil(layout.threads / self._device.warp)
             runs = tirx.all(block * side < rows, thread < warps * self._device.warp)

@@ -10,21 +10,21 @@ from ..compat import Buffer, Expr, dtype_of
 from ..ir.graph import Load, Value, ancestry, loads_in
 from ..ir.guards import ALWAYS, load_guards
 from ..ir.phases import Phase
-from ..schedule.budget import early_loads
 from ..schedule.device import Device
+from ..schedule.registers import early_loads
 from ..schedule.staging import staged_loads
 from . import intrinsics
+from .odd_width import SharedRuns
 from .pieces import Piece
 from .reduction import Total
 from .registers import Registers
 from .tile import Tile
 from .tir import Stmts, assign, when, zero
-from .windows import Windows
 
 
 class Loading:
-    def __init__(self, tile: Tile, phases: list[Phase], windows: Windows) -> None:
-        self._windows = windows
+    def __init__(self, tile: Tile, phases: list[Phase], shared_runs: SharedRuns) -> None:
+        self._shared_runs = shared_runs
         self._tile = tile
         self._phases = phases
         self._staged: dict[Piece, Buffer] = {}
@@ -35,14 +35,14 @@ class Loading:
     def registers_of(self, tile: Tile, phase: Phase) -> Registers:
         """Return empty registers for what one phase loads of one tile."""
         last_reads = tile.part.loads_of_rows if phase is self._phases[-1] else ()
-        return Registers(tile, self.guards, self._staged, self._windows, last_reads)
+        return Registers(tile, self.guards, self._staged, self._shared_runs, last_reads)
 
     def is_constant(self, load: Load) -> bool:
         """Return whether it needs nothing from an earlier kernel, even for its address or guard."""
         tests = (test for clause in self.guards[load] for test in clause)
         looks_up = load.access.offset.lookups or any(test.index.lookups for test in tests)
         is_constant = load.access.buffer in self._tile.buffers.parameters.constants
-        return is_constant and not looks_up and not self._windows.relays(load.access)
+        return is_constant and not looks_up and not self._shared_runs.stages(load.access)
 
     def load_constants(self) -> Stmts:
         """Issue the early loads of constants."""

@@ -11,7 +11,7 @@ from ..ir.graph import Call, Operation, Reduction, Value, is_call, is_operation
 from ..ir.norm import Part
 from ..ir.values import HALF_TYPES, Copier, is_square, literal
 from ..workarounds.nans import extreme
-from .power import safe_power
+from ..workarounds.power import safe_power
 
 _ROUNDED_DIVISION = "__fdiv_rn"
 

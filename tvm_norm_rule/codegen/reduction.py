@@ -50,11 +50,11 @@ def reduce_groups(totals: list[Total], layout: Layout, device: Device) -> Stmts:
 def reduce_rows(totals: list[Total], tile: Tile, thread: Expr) -> Stmts:
     """Leave the same, whole result in every thread of the row.
 
-    Across rows, the partial sums are added as a balanced tree, neighbours first. That order is the
-    same however they lie over accumulators, strands, lanes and warps.
+    A strided reduction adds its partial sums as a balanced tree, neighbours first. That order is
+    the same however they lie over accumulators, column groups, lanes and warps.
     """
     layout = tile.layout
-    if layout.strands.count > 1 or layout.accumulators > 1:
+    if layout.column_groups.count > 1 or layout.accumulators > 1:
         return [stmt for total in totals for stmt in _through_shared_memory(total, tile, thread)]
     return _by_shuffles(totals, tile, thread)
 
@@ -63,17 +63,17 @@ def _by_shuffles(totals: list[Total], tile: Tile, thread: Expr) -> Stmts:
     """Reduce within each warp, and then between the warps, for at most one barrier."""
     layout = tile.layout
     device = tile.device
-    # Across rows, the threads of one row are `side` apart.
-    side = layout.side_by_side if layout.across_rows else 1
+    # In a strided reduction, the threads of one row are `side` apart.
+    side = layout.side_by_side if layout.is_strided else 1
     span = layout.threads_per_row * side
     distances = _distances(side, min(span, device.warp))
-    stmts = _butterfly(totals, distances if layout.across_rows else distances[::-1], device)
+    stmts = _butterfly(totals, distances if layout.is_strided else distances[::-1], device)
     warps = span // device.warp
     if warps < 2 or not totals:
         return stmts
 
     # nvcc turns three reads into one of four. The spare slot is written, or TVM would trim it.
-    spare = warps % 4 == 3 and not layout.across_rows
+    spare = warps % 4 == 3 and not layout.is_strided
     # TVM asks the driver for more than 48 KB only if the dynamic memory alone is that much. So a
     # staged row just below that would not launch beside static slots.
     scope = "shared.dyn" if layout.holding is Holding.SHARED else "shared"
@@ -98,23 +98,23 @@ def _through_shared_memory(total: Total, tile: Tile, thread: Expr) -> Stmts:
     layout = tile.layout
     held = total.registers
     rows = layout.rows_per_thread
-    of_a_strand = layout.threads_per_row * layout.accumulators
-    pitch = of_a_strand + 1  # spreads neighbouring strands over the banks
+    of_a_group = layout.threads_per_row * layout.accumulators
+    pitch = of_a_group + 1  # spreads neighbouring groups over the banks
     # All of a kernel's totals use the same memory in turn, so it has the widest of their types.
     widest = max((each.dtype for each in tile.part.reductions), key=get_bytes)
     dtype = widest if get_bytes(widest) > get_bytes(held.dtype) else held.dtype
-    partials = tile.buffers.scratch("of_threads", dtype, layout.strands_per_block * pitch)
+    partials = tile.buffers.scratch("of_threads", dtype, layout.column_groups_per_block * pitch)
     results = tile.buffers.scratch("of_rows", held.dtype, layout.rows_per_block)
 
     writes = []
     reads = []
     for row in range(rows):
-        strand = tile.strand_in_block(row)
+        group = tile.column_group_in_block(row)
         for accumulator in range(layout.accumulators):
-            at = strand * pitch + accumulator * layout.threads_per_row + tile.thread_in_row
+            at = group * pitch + accumulator * layout.threads_per_row + tile.thread_in_row
             own = held[accumulator * rows + row].astype(dtype)
             writes.append(tirx.BufferStore(partials, own, [at]))
-        row_in_block, _ = layout.strands.located(strand)
+        row_in_block, _ = layout.column_groups.located(group)
         reads.append(tirx.BufferStore(held, results[row_in_block], [row]))
 
     has_work = thread < layout.threads if layout.threads % tile.device.warp else None
@@ -129,9 +129,9 @@ def _reduce_each_row(
     layout = tile.layout
     device = tile.device
     rows = layout.rows_per_block
-    of_a_strand = pitch - 1
-    lanes = math.gcd(round_down(max(layout.threads // rows, 1)), of_a_strand, device.warp)
-    share = of_a_strand // lanes
+    of_a_group = pitch - 1
+    lanes = math.gcd(round_down(max(layout.threads // rows, 1)), of_a_group, device.warp)
+    share = of_a_group // lanes
     lane = thread % lanes
     own = Total(tile.buffers.allocate("of_lane", results.dtype, 1), reducer)
 
@@ -141,9 +141,9 @@ def _reduce_each_row(
         row = first + thread // lanes
         has_row = row < min(first + rows_at_a_time, rows)
         terms = [
-            partials[layout.strands.strand(row, member) * pitch + lane * share + step]
+            partials[layout.column_groups.numbered(row, member) * pitch + lane * share + step]
             for step in range(share)
-            for member in range(layout.strands.count)
+            for member in range(layout.column_groups.count)
         ]
         terms = [term.astype(results.dtype) for term in terms]
         stmts.append(assign(own.registers, tirx.const(reducer.identity, str(results.dtype))))

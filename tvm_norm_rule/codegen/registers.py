@@ -10,12 +10,12 @@ from ..ir.graph import Load
 from ..ir.guards import ALWAYS, Guard, guard_of
 from ..ir.index import Index
 from ..ir.norm import Output
-from ..schedule.budget import REGISTER_BYTES
+from ..schedule.registers import REGISTER_BYTES
 from . import intrinsics
+from .odd_width import SharedRuns
 from .pieces import Piece
 from .tile import Tile
 from .tir import Stmts, copy, unrolled, when, zero
-from .windows import Windows
 
 
 class Registers:
@@ -26,17 +26,17 @@ class Registers:
         tile: Tile,
         guards: dict[Load, Guard],
         staged: Mapping[Piece, Buffer],
-        windows: Windows,
+        shared_runs: SharedRuns,
         last_reads: Collection[Load],
     ) -> None:
         """Start empty.
 
-        `staged` and `windows` have the pieces in shared memory, and only `last_reads` may stream.
+        `staged` and `shared_runs` have the pieces in shared memory. Only `last_reads` may stream.
         """
         self._tile = tile
         self._guards = guards
         self._staged = staged
-        self._windows = windows
+        self._shared_runs = shared_runs
         self._last_reads = last_reads
         self._slots = tile.layout.vectors_per_thread
         self._size = tile.layout.vector * tile.layout.rows_per_thread
@@ -138,8 +138,8 @@ class Registers:
         )
 
     def _store_piece(self, piece: Piece, source: Buffer, first: Expr | int, slot: Expr) -> Stmts:
-        if in_window := self._windows.place(piece, slot, is_load=False):
-            return copy(piece.lanes, *in_window, source, first)
+        if in_shared := self._shared_runs.place(piece, slot, is_load=False):
+            return copy(piece.lanes, *in_shared, source, first)
         stmts: Stmts = []
         tensor, at = self._tile.place(piece, slot, stmts)
         if not self._streams(piece):
@@ -156,8 +156,8 @@ class Registers:
         if piece in self._staged:
             at = self._tile.vector_index(slot) * piece.lanes
             return copy(piece.lanes, held, first, self._staged[piece], at)
-        if in_window := self._windows.place(piece, slot, is_load=True):
-            return copy(piece.lanes, held, first, *in_window)
+        if in_shared := self._shared_runs.place(piece, slot, is_load=True):
+            return copy(piece.lanes, held, first, *in_shared)
         tensor, at = self._tile.place(piece, slot, stmts)
         if not (is_last and self._streams(piece)):
             return stmts + copy(piece.lanes, held, first, tensor, at)

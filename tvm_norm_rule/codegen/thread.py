@@ -14,10 +14,10 @@ from ..schedule.layout import Holding
 from . import intrinsics
 from .arithmetic import Arithmetic
 from .loading import Loading
+from .odd_width import SharedRuns
 from .reduction import reduce_rows
 from .tile import Tile
 from .tir import KernelBuffers, Stmts, assign, barrier, unrolled, when
-from .windows import Windows
 
 Step = Callable[[], Stmts]
 
@@ -37,8 +37,8 @@ class Thread:
         self._holding = tile.layout.holding
         self._phases = split_into_phases(tile.part, self._holding.keeps_values)
         self._merge = merge
-        self._windows = Windows(tile, thread_in_block)
-        self._loading = Loading(tile, self._phases, self._windows)
+        self._shared_runs = SharedRuns(tile, thread_in_block)
+        self._loading = Loading(tile, self._phases, self._shared_runs)
         self._arithmetic = Arithmetic(tile, self._loading.guards)
 
     def statements(self) -> Stmts:
@@ -61,7 +61,7 @@ class Thread:
                 partial(self._run_column_loops, phase),
                 partial(self._reduce_across_threads, phase),
             ]
-        steps += [self._windows.store, self._check_row_outputs, self._store_row_outputs]
+        steps += [self._shared_runs.store, self._check_row_outputs, self._store_row_outputs]
 
         # These two prepare for the steps behind them, so they are written once those are known.
         written_last = [self._wait_for_earlier_kernels, self._set_start_offsets]
@@ -89,7 +89,7 @@ class Thread:
         """Issue every load that can be issued before any is used, so that their waits overlap."""
         if self._holding is Holding.SHARED:
             return self._loading.copy_to_shared()
-        return self._windows.load() + self._loading.load_others()
+        return self._shared_runs.load() + self._loading.load_others()
 
     def _let_next_kernel_start(self) -> Stmts:
         """Do so behind the loads. In front of them, it makes ptxas wait for the constants first."""
@@ -165,15 +165,15 @@ class Thread:
                 value = self._arithmetic.row_value(output.value, row)
                 guard = write.guard(specialised(guard_of(output), tile.point))
                 stmts += when(guard, [tirx.BufferStore(tensor, value, [offset])])
-            if layout.strands.count == 1 or not stmts:
+            if layout.column_groups.count == 1 or not stmts:
                 return stmts
             # In a register, as TVM 0.25 simplifies `(8 * x + 2) % 10 == 0` to false.
             member = tile.buffers.allocate("member", "int32", 1)
-            _, own = layout.strands.located(tile.strand_in_block(row))
+            _, own = layout.column_groups.located(tile.column_group_in_block(row))
             return [assign(member, own), *when(member[0] == 0, stmts)]
 
         stores = unrolled("row", layout.rows_per_thread, one_row)
         stores = when(tile.has_rows, when(tile.thread_in_row == 0, stores))
         # ptxas may delay another warp's load of the old value until just before its use.
-        spans_warps = layout.across_rows or layout.threads_per_row > tile.device.warp
+        spans_warps = layout.is_strided or layout.threads_per_row > tile.device.warp
         return [barrier(), *stores] if spans_warps and updates_row_value(tile.part) else stores

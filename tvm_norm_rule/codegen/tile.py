@@ -72,8 +72,8 @@ class Tile:
 
     @cached_property
     def vectors_in_row(self) -> Expr | int:
-        """The number of vectors in a strand of the row, or in this slice of it."""
-        columns = self.layout.vector * self.layout.strands.count
+        """The number of vectors in a column group of the row, or in this slice of it."""
+        columns = self.layout.vector * self.layout.column_groups.count
         count = self.part.width // columns
         write = self.writer()
         if self.part.slice and self.part.slice.columns_left is not None:
@@ -114,8 +114,8 @@ class Tile:
 
         return IndexWriter(variable)
 
-    def strand_in_block(self, row: Expr | int) -> Expr:
-        """Return which of the block's strands is at that row of the thread's vectors."""
+    def column_group_in_block(self, row: Expr | int) -> Expr:
+        """Return which of the block's column groups is at that row of the thread's vectors."""
         return self.row_in_block * self.layout.rows_per_thread + row
 
     def vector_index(self, slot: Expr | int) -> Expr:
@@ -144,7 +144,7 @@ class Tile:
             return tile.set_start_offsets() + stmts
 
         in_tile = self._vectors_of_all_threads
-        most = self.part.width // (self.layout.vector * self.layout.strands.count)
+        most = self.part.width // (self.layout.vector * self.layout.column_groups.count)
         tiles = ((most.constant or self.vectors_in_row) + (in_tile - 1)) // in_tile
         # In a loop, each tile's weights would be a trip to memory of their own.
         unrolls = self.layout.holding is Holding.SHARED and tiles <= _MOST_UNROLLED_TILES
@@ -163,15 +163,15 @@ class Tile:
         return pieces_of(tiled, specialised(guard, self.point), points, self.device, is_load)
 
     def only_step(self, access: Access) -> Index | None:
-        """Return the quotient by which a vector of strands reads two elements at most, if any.
+        """Return the quotient by which a vector of column groups reads two elements at most.
 
-        A picture's weight has that form: a vector's pixels belong to one channel, or to two.
+        A feature map's weight has that form: a vector's pixels belong to one channel, or to two.
         """
         offset = access.offset.substituted(self.point)
         in_vector = {axis for axis in offset.axes if axis.name in (ROW_IN_VECTOR, COLUMN_IN_VECTOR)}
         varying = offset.where(lambda factors: any(atom.axes & in_vector for atom in factors))
         quotient = varying.atom
-        if self.layout.strands.spacing == 1 or not isinstance(quotient, Quotient):
+        if self.layout.column_groups.spacing == 1 or not isinstance(quotient, Quotient):
             return None
         steps = quotient.dividend.where(lambda factors: any(a.axes & in_vector for a in factors))
         is_slow = (quotient.divisor.constant or 0) >= self.layout.rows_per_thread

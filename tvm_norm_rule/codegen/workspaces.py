@@ -21,12 +21,12 @@ from .tir import sequence, with_root
 
 
 def if_planned(condition: Expr | None) -> Expr:
-    """Return a condition that is false until `with_spread_rows` has run, and then this one."""
+    """Return a condition that is false until `with_split_rows` has run, and then this one."""
     never = tirx.const(False, "bool")
     return never if condition is None else tirx.And(never, condition)
 
 
-def with_spread_rows(func: tirx.PrimFunc) -> tirx.PrimFunc:
+def with_split_rows(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """Turn on the launches that need a workspace, which is then taken from TVM's pool."""
     if NORM_ATTRIBUTE not in func.attrs:
         return func
@@ -68,7 +68,7 @@ class PlanWorkspaces:
         lifted = {
             name: found
             for name, func in mod.functions_items()
-            if self._is_wanted(func) and (found := _lifted(with_spread_rows(func)))
+            if self._is_wanted(func) and (found := _lifted(with_split_rows(func)))
         }
         for func in functions.values() if lifted else ():
             for name in _used_otherwise(func, mod, lifted):

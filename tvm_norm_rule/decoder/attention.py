@@ -24,7 +24,7 @@ HEAD_WIDTHS = (8, 16, 32, 48, 64, 80, 96, 100, 112, 120, 128, 160, 192, 256, 512
 _ELEMENTS_A_THREAD = 4
 _THREADS_A_BLOCK = 512
 _MOST_THREADS_ALONG_Z = 64  # CUDA's limit, which the kernel passes with narrow heads
-# About one for each multiprocessor of an H100.
+# About one for each SM of an H100.
 _WANTED_BLOCKS = 128
 # A block takes up to so many keys at a time, so a shorter slice would leave threads idle.
 _SHORTEST_SLICE = 32

@@ -17,7 +17,7 @@ from tvm import relax, tirx
 from .. import compat
 from ..compat import Expr
 from ..ir.norm import CONSTANTS_ATTRIBUTE
-from ..passes.graphs import USE_CUDA_GRAPH
+from ..workarounds.graphs import USE_CUDA_GRAPH
 from ..writes.bindings import Run, blocks_of, runs_of
 from ..writes.kernels import Write, emit_in_place
 from ..writes.order import keep_writes

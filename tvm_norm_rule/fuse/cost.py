@@ -10,7 +10,7 @@ Kernel = list[Node]
 
 # No block keeps a row in registers whose inputs are several tensors of more than so many elements.
 _TWICE_READ_WIDTH = 16384
-# What a card moves in the time that a launch costs.
+# What a GPU moves in the time that a launch costs.
 _BYTES_OF_A_LAUNCH = 4 << 20
 
 

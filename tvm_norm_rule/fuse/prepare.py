@@ -19,8 +19,8 @@ from ..frontend.spelling import (
 from ..frontend.whole_norms import is_whole_norm
 from ..ir.values import HALF_TYPES
 from ..workarounds.rewriting import map_calls
+from ..workarounds.slice_scatter import expand_slice_scatter
 from .graph import shape_of
-from .scatter import expand_slice_scatter
 from .seeds import WHOLE_NORMS, may_hold_norms
 from .stock import ops_in
 

@@ -37,30 +37,30 @@ SLICE = "slice"
 
 
 @dataclass(frozen=True)
-class Strands:
-    """How rows are cut so that neighbours in memory are neighbouring strands.
+class ColumnGroups:
+    """How rows are cut into interleaved column groups, which are then neighbours in memory.
 
-    Strand j of a row has its columns j, j + count, and so on. All strands are numbered in the order
-    in which memory has them. A channels-last group has a strand for each of its channels:
+    Group j of a row has its columns j, j + count, and so on. The groups of all rows are numbered in
+    the order in which memory has them. A channels-last group norm has one for each channel:
 
         count = 3, spacing = 1:    row 0 0 0 1 1 1    member 0 1 2 0 1 2
 
-    In a channels-first picture, the pixels of a few channels follow one another:
+    In a channels-first feature map, the pixels of a few channels follow one another:
 
         count = 2, spacing = 3:    row 0 1 2 0 1 2    member 0 0 0 1 1 1
     """
 
     count: int = 1  # of one row
-    spacing: int = 1  # from one strand of a row to its next
+    spacing: int = 1  # from one group of a row to its next
 
-    def located(self, strand: Number) -> tuple[Number, Number]:
-        """Return the strand's row, and which of that row's strands it is."""
-        above = strand // self.spacing
-        row = above // self.count * self.spacing + strand % self.spacing
+    def located(self, group: Number) -> tuple[Number, Number]:
+        """Return the group's row, and which of that row's groups it is."""
+        above = group // self.spacing
+        row = above // self.count * self.spacing + group % self.spacing
         return row, above % self.count
 
-    def strand(self, row: Number, member: int) -> Number:
-        """Return the strand that `located` turns into these."""
+    def numbered(self, row: Number, member: int) -> Number:
+        """Return the group that `located` turns into these."""
         above = row // self.spacing * self.count + member
         return above * self.spacing + row % self.spacing
 
@@ -158,19 +158,21 @@ class Part:
             point[self.column] = column
         return point
 
-    def tiled(self, rows: int, columns: int, strands: Strands, side: int) -> dict[Axis, Index]:
-        """Return each axis in terms of vectors of so many strands and columns.
+    def tiled(
+        self, rows: int, columns: int, column_groups: ColumnGroups, side: int
+    ) -> dict[Axis, Index]:
+        """Return each axis in terms of vectors of so many column groups and columns.
 
         A block has `side` such vectors side by side.
         """
-        vectors = self.row_count * strands.count // rows
+        vectors = self.row_count * column_groups.count // rows
         row_of_vectors = axis(ROW_OF_VECTORS, vectors)
-        if strands.count > 1:  # blocks have whole rows, which keeps the divisions small
+        if column_groups.count > 1:  # blocks have whole rows, which keeps the divisions small
             row_of_vectors = axis(BLOCK, vectors // side) * side + axis(ROW_IN_BLOCK, side)
-        row, member = strands.located(row_of_vectors * rows + axis(ROW_IN_VECTOR, rows))
-        vector = axis(VECTOR_IN_ROW, self.width // (columns * strands.count))
-        column_in_strand = vector * columns + axis(COLUMN_IN_VECTOR, columns)
-        return self.at(row, column_in_strand * strands.count + member)
+        row, member = column_groups.located(row_of_vectors * rows + axis(ROW_IN_VECTOR, rows))
+        vector = axis(VECTOR_IN_ROW, self.width // (columns * column_groups.count))
+        column_in_group = vector * columns + axis(COLUMN_IN_VECTOR, columns)
+        return self.at(row, column_in_group * column_groups.count + member)
 
 
 @dataclass(frozen=True)

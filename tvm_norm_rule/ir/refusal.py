@@ -39,8 +39,6 @@ class Refusal:
     @staticmethod
     def from_text(text: str) -> "Refusal":
         code, _, reason = text.partition(": ")
-        if code not in {cause.value for cause in Cause}:  # 0.1 stored the reason alone
-            return Refusal(text)
         return Refusal(reason, Cause(code))
 
 

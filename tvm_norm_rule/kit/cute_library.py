@@ -1,18 +1,17 @@
 """Links the kernels of quack and FlashInfer into one library, as their compiler is too large."""
 
-import os
 import subprocess
 import tempfile
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
-from ..profile.compiling import cute
-from ..profile.grid import ROW_OPS
-from ..profile.records import FLASHINFER, FLASHINFER_CUTE_PDL, QUACK, Case
-from ..profile.run.cute_library import function_name, versions_file
+from ..benchmark import cute
+from ..benchmark.cases import ROW_OPS
+from ..benchmark.prebuilt import function_name, versions_file
+from ..patching import with_environment
+from ..profile.records import FLASHINFER, FLASHINFER_PDL, QUACK, Case
 
 _RUNTIME = "nvidia_cutlass_dsl/cu13/lib/libcuda_dialect_runtime_static.a"
 
@@ -22,7 +21,7 @@ def export_cute_library(path: Path, cases: list[Case]) -> None:
     from cuda.pathfinder import load_nvidia_dynamic_lib
 
     kinds = dict.fromkeys((case.op, case.dtype, case.width) for case in cases if case.op in ROW_OPS)
-    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, cute.ENVIRONMENT):
+    with tempfile.TemporaryDirectory() as folder, with_environment(**cute.ENVIRONMENT):
         for kind in kinds:
             for peer, compiled in _kernels(*kind):
                 name = function_name(peer, *kind)
@@ -38,4 +37,4 @@ def _kernels(op: str, dtype: str, width: int) -> Iterator[tuple[str, Any]]:
         yield QUACK, cute.compile_quack(op, dtype, width)
     if "flashinfer" in cute.installed():
         yield FLASHINFER, cute.compile_flashinfer(op, dtype, width)
-        yield FLASHINFER_CUTE_PDL, cute.compile_flashinfer(op, dtype, width, dependent_launch=True)
+        yield FLASHINFER_PDL, cute.compile_flashinfer(op, dtype, width, dependent_launch=True)

@@ -22,14 +22,15 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from .. import __version__, nvrtc
+from .. import __version__
+from ..benchmark import cute
+from ..benchmark.cases import CHAIN, QUICK, REAL_SIZES, ROW_OPS, Grid, real_size
+from ..benchmark.sweep import sweep_profile
+from ..cuda import nvrtc
 from ..profile.cli.command import run_command
 from ..profile.cli.options import Parser, architecture
-from ..profile.compiling import cute
 from ..profile.compiling.builder import Builder
 from ..profile.compiling.steps import model_profile
-from ..profile.compiling.sweep import sweep_profile
-from ..profile.grid import CHAIN, QUICK, REAL_SIZES, ROW_OPS, Grid, real_size
 from ..profile.models.config import PRESETS, parse_config
 from ..profile.models.decoder import decoder_model
 from ..profile.output import check_writable, real_path, write_whole

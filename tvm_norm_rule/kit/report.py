@@ -2,11 +2,12 @@
 
 from dataclasses import astuple, replace
 
+from ..profile.formats import page_of
 from ..profile.records import STOCK, Profile
 from ..profile.report.page import Column, Page, Table
 from ..profile.report.render import markdown
 from ..profile.report.rows import Row, ratio
-from ..profile.report.tables import notes_of, page_of
+from ..profile.report.tables import notes_of
 from ..profile.run.clocks import describe_clocks
 from . import stages
 from .results import Results, Stage
@@ -14,7 +15,7 @@ from .results import Results, Stage
 _DESCRIPTIONS = {
     stages.CHECKS: "NormRule's results, in every row of the sweep",
     stages.QUICK: "The quick benchmark",
-    stages.REAL_SIZES: "Pictures and long rows at their real sizes",
+    stages.REAL_SIZES: "Feature maps and long rows at their real sizes",
     stages.CANDIDATES: "The rule's other plans",
     stages.MODEL: "A model's profile",
     stages.WHOLE_STEP: "A whole step, against stock and PyTorch",

@@ -4,8 +4,9 @@ import random
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..profile.grid import CHAIN
-from ..profile.grid import QUICK as QUICK_GRID
+from ..benchmark.bench import SweepBench
+from ..benchmark.cases import CHAIN
+from ..benchmark.cases import QUICK as QUICK_GRID
 from ..profile.records import FLASHINFER, QUACK, TORCH, TORCH_COMPILE, Profile, Sweep, SweepKernel
 from ..profile.run.bench import Bench, Settings
 from ..profile.run.bundle import read_bundle
@@ -52,7 +53,7 @@ def plan_stages(kit: Path, held: contents.Contents) -> dict[str, Work]:
     )
 
     def part(kernels: list[SweepKernel], settings: Settings) -> Work:
-        return Work(kit / contents.SWEEP, replace(sweep, kernels=kernels), settings)
+        return Work(kit / contents.SWEEP, replace(sweep, kernels=kernels), settings, SweepBench)
 
     kernels = sweep.kernels
     untimed = Settings(timed=False)

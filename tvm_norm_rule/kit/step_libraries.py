@@ -11,8 +11,8 @@ from tvm import tirx
 from tvm.ir.transform import Pass
 from tvm.target import Target
 
-from .. import compat, nvrtc
-from ..codegen.power import with_safe_powers
+from .. import compat
+from ..cuda import nvrtc
 from ..decoder import from_transformers
 from ..decoder.marks import STEP_ATTRIBUTE
 from ..pipeline import get_pipeline, passes_to_executable, stock_passes_to_kernels, stock_scheduling
@@ -20,6 +20,7 @@ from ..profile.compiling.builder import Builder
 from ..profile.records import STOCK, Argument, Invocation, Kernel, Profile, Variant
 from ..profile.run.bundle import Code, write_bundle
 from ..rule import dependent_launch_lack
+from ..workarounds.power import with_safe_powers
 from ..writes.bindings import outermost_bindings
 from . import contents
 from .step_recipe import DTYPE, Recipe, Weight, random_decoder, text_of

@@ -15,8 +15,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
-from unittest.mock import patch
 
+from ..patching import with_attributes
 from .errors import MOVED, MlcError
 from .settings import DEPENDENT_FLAG, FLAG, Settings, split_opt
 
@@ -52,7 +52,7 @@ def just_in_time(
         return result
 
     jit.without_norm_rule = stock  # type: ignore[attr-defined]
-    with patch.object(module, "jit", jit):
+    with with_attributes(module, jit=jit):
         yield
 
 
@@ -92,7 +92,7 @@ def _building_with_rule(module: ModuleType, settings: Settings) -> Iterator[None
         options["env"] = {**(options.get("env") or os.environ), _PLANS_VARIABLE: plans}
         return subprocess.run([sys.executable, "-m", __package__, *arguments], **options)
 
-    with patch.multiple(
+    with with_attributes(
         module,
         OptimizationFlags=SimpleNamespace(from_str=KeyedFlags),
         subprocess=SimpleNamespace(run=run),

@@ -1,14 +1,17 @@
 """Per-kernel time, memory and bandwidth. `python -m tvm_norm_rule.profile --help` says how."""
 
 from collections.abc import Mapping
-from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .cards import CARDS, find_card
+from .cards import CardChoice
+from .flow import Job, Prepared, prepare_model
+from .formats import format_profile
+from .interrupt import watching_for_interrupts
 from .records import Profile, ProfileError, read_profile
-from .report.render import format_profile
 from .report.rows import plain_rows
+from .run.bench import Settings
 
 __all__ = [
     "Profile",
@@ -33,7 +36,9 @@ def profile_model(
     `target` is "cuda", "llvm" or a Target of either kind, and `sizes` gives each symbolic extent
     a value, by name. With `export`, a bundle is written to that folder and nothing is timed.
     """
-    return _profile(mod, target, sizes or {}, function, card, export and Path(export), fuses=True)
+    job = Job(target, card=CardChoice(card), export=Path(export) if export else None)
+    with watching_for_interrupts():
+        return _prepared(job, mod, sizes, function, fuses=True).measure(Settings())
 
 
 def profile_module(
@@ -45,44 +50,17 @@ def profile_module(
     `bandwidth_gbs`, `floor_ms`, `total_floor_ms`, `shape` and `error`. With no GPU the times are
     None. A floor here is the bytes over an H100's bandwidth.
     """
-    return plain_rows(_profile(mod, target, sizes or {}, None, None, None, fuses=False))
+    with watching_for_interrupts():
+        kernels_alone = replace(_prepared(Job(target), mod, sizes, None, fuses=False), model=None)
+        return plain_rows(kernels_alone.measure(Settings()))
 
 
-def _profile(
-    mod: Any,
-    target: Any,
-    sizes: Mapping[str, int],
-    function: str | None,
-    card: str | None,
-    export: Any,
-    fuses: bool,
-) -> Profile:
-    # Imported here because a machine that only replays bundles has no compiler.
-    from .. import __version__
-    from .compiling.builder import Builder
-    from .compiling.libraries import time_library_calls
-    from .compiling.steps import model_profile
-    from .interrupt import watching_for_interrupts
-    from .models.model import entries_of, from_module
-    from .run import bundle
-    from .run.bench import Settings
-    from .run.machine import EXPORTED, Machine, find_machine, gpu_name
-    from .run.measure import measure
+def _prepared(
+    job: Job, mod: Any, sizes: Mapping[str, int] | None, function: str | None, fuses: bool
+) -> Prepared:
+    def lower(target: Any) -> Any:
+        from .models.model import entries_of, from_module
 
-    arch = CARDS[card].arch if card and find_card(card, None, None) else None
-    is_kind = isinstance(target, str) and target in ("cuda", "llvm")
-    builder = Builder.for_kind(target, arch) if is_kind else Builder(target)
-    machine = EXPORTED if export else find_machine(builder.target.kind.name, builder.arch)
-    if export:
-        bundle.check_destination(export)
-    with watching_for_interrupts(), closing(builder):
-        model = from_module(mod, builder.target, entries_of(mod, function, sizes), fuses)
-        profile = model_profile(builder, model, "module", export or isinstance(machine, Machine))
-        profile.environment = {"version": f"tvm_norm_rule {__version__}", **profile.environment}
-        profile.card = find_card(card, gpu_name(machine), builder.arch)
-        if export:
-            bundle.write_bundle(export, profile, builder.code())
-        measure(profile, builder.code(), machine, Settings())
-        if fuses and isinstance(machine, Machine):
-            time_library_calls(profile, model, machine)
-    return profile
+        return from_module(mod, target, entries_of(mod, function, sizes or {}), fuses)
+
+    return prepare_model(job, "module", lower)

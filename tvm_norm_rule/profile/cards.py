@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from .records import Card, Kernel, ProfileError
@@ -92,8 +92,6 @@ CARDS = {
 def find_card(named: str | None, gpu: str | None, arch: str | None) -> Card | None:
     """Return the named card, or else the GPU that runs, or else the architecture's usual one."""
     if named is not None:
-        if named not in CARDS:
-            raise ProfileError(f"unknown card {named!r}; known: {', '.join(CARDS)}")
         return CARDS[named].card
     for own_arch, driver_name, card in CARDS.values():
         is_running = gpu is not None and re.match(rf"(NVIDIA )?{driver_name},", gpu)
@@ -102,26 +100,42 @@ def find_card(named: str | None, gpu: str | None, arch: str | None) -> Card | No
     return None
 
 
-def with_figures(
-    card: Card | None, bandwidth: float | None, rates: dict[str, float], launch_us: float | None
-) -> Card | None:
-    """Return `card` with the figures that the user gave, or a card of just those."""
-    if not (bandwidth or rates or launch_us):
-        return card
-    if card is None and not bandwidth:
-        raise ProfileError("this card is not a known one, so its figures need --bandwidth too")
-    source = f"{card.source}, and the options" if card else "the options"
-    card = card or Card("card of your own", 0, {}, source)
-    # A rate that is given also stands for the types that fall back on it.
-    overruled = {own for own, *others in _RATES_OF.values() if rates.keys() & others}
-    kept = {dtype: rate for dtype, rate in card.tflops.items() if dtype not in overruled}
-    return replace(
-        card,
-        bandwidth_gbs=bandwidth or card.bandwidth_gbs,
-        tflops=kept | rates,
-        source=source,
-        launch_us=launch_us or card.launch_us,
-    )
+@dataclass(frozen=True)
+class CardChoice:
+    """What the user has said of the GPU that floors are computed for."""
+
+    name: str | None = None
+    bandwidth: float | None = None
+    rates: dict[str, float] = field(default_factory=dict)
+    launch_us: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.name is not None and self.name not in CARDS:
+            raise ProfileError(f"unknown card {self.name!r}; known: {', '.join(CARDS)}")
+
+    @property
+    def arch(self) -> str | None:
+        return CARDS[self.name].arch if self.name else None
+
+    def resolved(self, gpu: str | None, arch: str | None) -> Card | None:
+        """Return the GPU's figures, with the user's in their place where there are any."""
+        card = find_card(self.name, gpu, arch)
+        if not (self.bandwidth or self.rates or self.launch_us):
+            return card
+        if card is None and not self.bandwidth:
+            raise ProfileError("this GPU is not a known one, so its figures need --bandwidth too")
+        source = f"{card.source}, and the options" if card else "the options"
+        card = card or Card("GPU of your own", 0, {}, source)
+        # A rate that is given also stands for the types that fall back on it.
+        overruled = {own for own, *others in _RATES_OF.values() if self.rates.keys() & others}
+        kept = {dtype: rate for dtype, rate in card.tflops.items() if dtype not in overruled}
+        return replace(
+            card,
+            bandwidth_gbs=self.bandwidth or card.bandwidth_gbs,
+            tflops=kept | self.rates,
+            source=source,
+            launch_us=self.launch_us or card.launch_us,
+        )
 
 
 def floor_of(kernel: Kernel, card: Card) -> tuple[float, str]:
@@ -169,8 +183,8 @@ def resident_warps(kernel: Kernel, card: Card) -> int | None:
 
 def describe(card: Card) -> str:
     rates = "".join(f", {rate:g} TFLOP/s in {dtype}" for dtype, rate in card.tflops.items())
-    grid = "the same on the multiprocessors that its grid can use, " if card.multiprocessors else ""
-    size = f", {card.multiprocessors} multiprocessors" if card.multiprocessors else ""
+    grid = "the same on the SMs that its grid can use, " if card.multiprocessors else ""
+    size = f", {card.multiprocessors} SMs" if card.multiprocessors else ""
     return (
         "A floor is computed, not measured: the largest of bytes over bandwidth, operations over "
         f"the peak rate, {grid}and {card.launch_us:g} us for each launch, which is assumed. "

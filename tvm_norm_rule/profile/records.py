@@ -20,9 +20,9 @@ TORCH = "torch"
 TORCH_COMPILE = "torch.compile"
 FLASHINFER = "FlashInfer"
 QUACK = "quack"
-FLASHINFER_CUTE_PDL = "FlashInfer PDL"
+FLASHINFER_PDL = "FlashInfer PDL"
 FLASHINFER_CUDA = "FlashInfer CUDA"
-FLASHINFER_PDL = "FlashInfer CUDA PDL"
+FLASHINFER_CUDA_PDL = "FlashInfer CUDA PDL"
 NOT_COUNTED = "a call into a library, which is not profiled"
 _ROLES = {RULE: "rule", RULE_PDL: "option", STOCK: "stock", COPY: "floor", EMPTY: "floor"}
 # Fifty times the largest sweep. It keeps a file of weights from being read into memory.

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from ..ir.index import Axis, Index
-from ..ir.norm import Part, Strands
+from ..ir.norm import ColumnGroups, Part
 
 # Rows of a warp or less share a block, as a multiprocessor holds only so many blocks.
 BLOCK_THREADS = 128
@@ -50,14 +50,14 @@ class Layout:
     Thread t of a row takes the vectors t, t + threads_per_row, and so on. Nothing that fixes the
     order of summation depends on the number of rows.
 
-    Where rows are cut into strands, `threads_per_row` and `rows_per_thread` count for strands.
+    Where rows are cut into strands, `threads_per_row` and `rows_per_thread` count for column_groups.
     """
 
     width: int | None  # None if it is known only at run time
     vector: int  # neighbouring elements of a row that a thread handles together
     threads_per_row: int
     rows_per_block: int
-    across_rows: bool  # neighbouring threads take neighbouring rows, as for channels first
+    is_strided: bool  # neighbouring threads take neighbouring rows, as for channels first
     rows_per_thread: int
     streams: bool  # the cache is told that the rows will not be needed again
     holding: Holding = Holding.REREAD
@@ -65,7 +65,7 @@ class Layout:
     # The compiler must leave registers for so many blocks on a multiprocessor. With 1 it may use
     # all that it likes. With None it picks a limit itself, and may reorder loads to meet that.
     resident_blocks: int | None = 1
-    strands: Strands = field(default_factory=Strands)
+    column_groups: ColumnGroups = field(default_factory=ColumnGroups)
     # A thread adds its vectors to so many partial sums in turn. It thus does the work of as many
     # threads, and sums in their order.
     accumulators: int = 1
@@ -75,16 +75,16 @@ class Layout:
     @property
     def threads(self) -> int:
         """The number of threads in a block that have work."""
-        return self.threads_per_row * self.strands_per_block // self.rows_per_thread
+        return self.threads_per_row * self.column_groups_per_block // self.rows_per_thread
 
     @property
-    def strands_per_block(self) -> int:
-        return self.rows_per_block * self.strands.count
+    def column_groups_per_block(self) -> int:
+        return self.rows_per_block * self.column_groups.count
 
     @property
     def columns_per_slot(self) -> int:
         """The columns that the threads of a row cover with one vector each."""
-        return self.threads_per_row * self.vector * self.strands.count
+        return self.threads_per_row * self.vector * self.column_groups.count
 
     @property
     def side_by_side(self) -> int:
@@ -93,4 +93,4 @@ class Layout:
 
     def point_in(self, part: Part) -> dict[Axis, Index]:
         """Return each of the part's axes in terms of threads, their vectors and their elements."""
-        return part.tiled(self.rows_per_thread, self.vector, self.strands, self.side_by_side)
+        return part.tiled(self.rows_per_thread, self.vector, self.column_groups, self.side_by_side)

@@ -17,9 +17,9 @@ from ..ir.graph import Access
 from ..ir.index import ONE, Index, predicate
 from ..ir.norm import Part
 from ..ir.phases import loads_of, split_into_phases
-from .budget import hold_row
 from .device import Device
 from .layout import Holding, Layout, Request
+from .registers import hold_row
 from .slices import Scopes, sliced
 from .tasks import Launch, Specialisation, Task, alone
 from .threads import columns_across, most_partial_sums, most_threads, round_down, round_up

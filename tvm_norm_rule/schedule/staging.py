@@ -32,7 +32,7 @@ def can_stage(part: Part, layout: Layout, device: Device) -> bool:
         device.copies_to_shared
         and width >= STAGED_WIDTH
         and layout.rows_per_block == 1
-        and not layout.across_rows
+        and not layout.is_strided
         and 0 < sum(get_bytes(load.dtype) for load in loads) * width <= MOST_STAGED_BYTES
         and all(guards[load] == ALWAYS for load in loads)
         and all(_is_whole_vectors(load, part, layout, device) for load in loads)

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from ..compat import Buffer
 from ..ir.index import Index
 from ..ir.norm import Part
-from .budget import LIKELY_EARLY_WIDTH, hold_row
 from .device import Device
 from .layout import Holding, Layout, Request
-from .relaying import relayed_accesses
+from .odd_width import relayed_accesses
+from .registers import LIKELY_EARLY_WIDTH, hold_row
 from .threads import in_block, other_thread_counts, spread, sums_in_order
 from .tiling import Tiling, picture_in_strands
 

@@ -1,4 +1,4 @@
-"""`python -m tvm_norm_rule.profile`: build or load the kernels, time them, and report."""
+"""`python -m tvm_norm_rule.profile`: checks its files, calls the flow, and writes the report."""
 
 import logging
 import os
@@ -6,32 +6,27 @@ import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Callable
-from contextlib import closing
-from importlib import import_module
 from pathlib import Path
-from typing import Any
 
-from ... import __version__
-from ..cards import find_card, with_figures
-from ..grid import REAL_SIZES, Grid
+from ...benchmark.cases import REAL_SIZES, Grid
+from ..cards import CardChoice
+from ..flow import Job, Prepared, prepare_model, prepare_sweep
+from ..formats import format_profile, image_of
 from ..interrupt import stop_if_interrupted, watching_for_interrupts
 from ..models.sources import files_of, model_path
 from ..output import check_writable, is_stream, real_path, write_whole
-from ..records import Card, Profile, ProfileError, Sweep, first_line, read_profile
+from ..records import Profile, ProfileError, Sweep, read_profile
 from ..report import plot
 from ..report.compare import compare
-from ..report.render import FORMATS, PAGE_FORMATS, printable
+from ..report.render import PAGE_FORMATS, printable
 from ..report.trace import chrome_trace
 from ..run import bundle
 from ..run.bench import Settings
-from ..run.machine import EXPORTED, Machine, NoMachine, arch_of, find_machine, gpu_name
-from ..run.measure import measure
+from ..run.machine import Machine, NoMachine, arch_of, find_machine, gpu_name
 from .models import GeneratingRequest, Request
 from .options import PROGRAM, grid_of, parse
 
 logger = logging.getLogger("tvm_norm_rule.profile")
-# What to measure, its code, where, and the model if it is at hand.
-Prepared = tuple[Profile, bundle.Code | Path, Machine | NoMachine, Any]
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -63,7 +58,8 @@ def _run(options: Namespace, command: str) -> int:
     if options.compare:
         return _compare(options)
     prepare = _from_bundle if options.replay else _from_source
-    profile, code, machine, model = prepare(options, command)
+    prepared = prepare(options, command)
+    profile, machine = prepared.profile, prepared.machine
     if options.plot and not profile.kernels:
         raise ProfileError(f"cannot draw {options.plot}: {options.replay} holds no kernels")
     is_timed = _is_timed(machine)
@@ -72,7 +68,7 @@ def _run(options: Namespace, command: str) -> int:
         options.plot = None
 
     def rendered(profile: Profile) -> bytes:
-        return FORMATS[options.format](profile).encode()
+        return format_profile(profile, options.format).encode()
 
     keeps_partial = options.output and not is_stream(options.output)
     partial = Path(f"{options.output}.partial")
@@ -83,12 +79,7 @@ def _run(options: Namespace, command: str) -> int:
             write_whole(partial, rendered(so_far))
 
     flashinfer = str(options.flashinfer) if options.flashinfer else None
-    measure(profile, code, machine, Settings(cold, options.peers, flashinfer), keep)
-    if model is not None and isinstance(machine, Machine):
-        from ..compiling.libraries import time_library_calls
-
-        # Last, because it runs in this process, which a fault on the GPU can end.
-        time_library_calls(profile, model, machine)
+    prepared.measure(Settings(cold, options.peers, flashinfer), keep)
     stop_if_interrupted()
     _write(rendered(profile), options.output)
     if keeps_partial and isinstance(machine, Machine):
@@ -96,7 +87,7 @@ def _run(options: Namespace, command: str) -> int:
     if options.trace:
         write_whole(options.trace, chrome_trace(profile).encode())
     if options.plot:
-        write_whole(options.plot, plot.draw(profile, options.plot.suffix[1:].lower()))
+        write_whole(options.plot, image_of(profile, options.plot.suffix[1:].lower()))
     return int(any(variant.error for kernel in profile.all_kernels for variant in kernel.variants))
 
 
@@ -124,12 +115,14 @@ def _stored(path: Path) -> Path:
     return path / bundle.MANIFEST if path.is_dir() else path
 
 
-def _card(options: Namespace, machine: Machine | NoMachine, arch: str | None) -> Card | None:
-    if options.trace and not _is_timed(machine):
+def _card_of(options: Namespace) -> CardChoice:
+    return CardChoice(options.card, options.bandwidth, options.tflops, options.launch_us)
+
+
+def _require_times(machine: Machine | NoMachine) -> None:
+    if not _is_timed(machine):
         why = machine.reason if isinstance(machine, NoMachine) else "the driver is a stand-in"
         raise ProfileError(f"--trace needs measured times, and {why}")
-    card = find_card(options.card, gpu_name(machine), arch)
-    return with_figures(card, options.bandwidth, options.tflops, options.launch_us)
 
 
 def _check_outputs(options: Namespace) -> None:
@@ -165,48 +158,15 @@ def _check_outputs(options: Namespace) -> None:
 
 
 def _from_source(options: Namespace, command: str) -> Prepared:
-    kind_of_request = GeneratingRequest if options.from_transformers else Request
-    request = None if options.norms else kind_of_request(options)
-    model = None
-    try:
-        import_module("tvm_norm_rule.compat")  # says clearly if this TVM will not do
-        from ..compiling.builder import Builder
-        from ..compiling.steps import model_profile
-        from ..compiling.sweep import sweep_profile
-    except ImportError as error:
-        raise ProfileError(f"{error}; only --replay works here") from error
-    kind = options.target or "cuda"
-    machine = EXPORTED if options.export else find_machine(kind, options.arch)
-    with closing(Builder.for_kind(kind, options.arch)) as builder:
-        if request is None:
-            with_tvm_rule = bool(options.peers or options.export)  # a replay may ask for the peers
-            cases = list(REAL_SIZES) if options.real_sizes else grid_of(options, Grid()).cases
-            profile: Profile = sweep_profile(builder, cases, with_tvm_rule, options.candidates)
-        else:
-            card = _card(options, machine, builder.arch)
-            will_run = bool(options.export) or isinstance(machine, Machine)
-            logger.info("lowering %s", printable(request.title))
-            try:
-                model = request.model(builder.target)
-                profile = model_profile(builder, model, request.title, will_run)
-            except ProfileError:
-                raise
-            except Exception as error:  # whatever TVM or mlc-llm raises for this model
-                stop_if_interrupted()
-                raise ProfileError(
-                    f"TVM cannot lower {request.title}: {first_line(error)}"
-                ) from error
-            profile.card = card
-        profile.environment = {
-            "command": command,
-            "version": f"tvm_norm_rule {__version__}",
-            **profile.environment,
-        }
-        code = builder.code()
-    if options.export:
-        logger.info("writing %s", options.export)
-        bundle.write_bundle(options.export, profile, code)
-    return profile, code, machine, model
+    job = Job(options.target or "cuda", options.arch, _card_of(options), options.export, command)
+    if options.norms:
+        cases = list(REAL_SIZES) if options.real_sizes else grid_of(options, Grid()).cases
+        with_tvm_rule = bool(options.peers or options.export)  # a replay may ask for the peers
+        return prepare_sweep(job, cases, with_tvm_rule, options.candidates)
+    request = GeneratingRequest(options) if options.from_transformers else Request(options)
+    if options.trace:
+        _require_times(find_machine(job.target, job.arch))
+    return prepare_model(job, request.title, request.model)
 
 
 def _from_bundle(options: Namespace, command: str) -> Prepared:
@@ -240,13 +200,14 @@ def _from_bundle(options: Namespace, command: str) -> Prepared:
         raise ProfileError(
             f"{options.replay} does not hold the order of a step, which --trace needs"
         )
-    if profile.steps:
-        has_own = options.card or options.bandwidth or options.tflops or options.launch_us
-        card = _card(options, machine, profile.arch)
-        profile.card = card if has_own or gpu_name(machine) else profile.card
+    if options.trace:
+        _require_times(machine)
+    card = _card_of(options)
+    if profile.steps and (card != CardChoice() or gpu_name(machine)):
+        profile.card = card.resolved(gpu_name(machine), profile.arch)
     arch = arch_of(machine) if isinstance(machine, Machine) and machine.is_gpu else profile.arch
     if arch != profile.arch:
         profile.notes.append(
             f"The bundle is for {profile.arch}; NVRTC compiled it again for {arch}."
         )
-    return profile, options.replay, machine, None
+    return Prepared(profile, options.replay, machine)

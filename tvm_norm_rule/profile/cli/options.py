@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
+from ...benchmark.cases import CHAIN, DTYPES, OPS, QUICK, Grid
 from ..cards import CARDS, RATES
-from ..grid import CHAIN, DTYPES, OPS, QUICK, Grid
 from ..models.config import PRESETS, QUANTIZATIONS
 from ..records import ProfileError
-from ..report.render import FORMATS
+from ..report.render import PAGE_FORMATS
 
 PROGRAM = "python -m tvm_norm_rule.profile"
 _MODEL_OPTIONS = (
@@ -119,7 +119,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("norm kernels alone").add_argument
     add("--norms", action="store_true", help="sweep over operators, types, widths and rows")
     add("--quick", action="store_true", help="12 cases in place of 444")
-    add("--real-sizes", action="store_true", help="11 pictures and long rows in their place")
+    add("--real-sizes", action="store_true", help="11 feature maps and long rows in their place")
     add("--ops", nargs="+", choices=OPS)
     add("--dtypes", nargs="+", choices=DTYPES)
     add("--widths", nargs="+", type=_up_to(2**20), metavar="N", help="to 1048576")
@@ -150,9 +150,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--replay", type=Path, metavar="DIR", help="time a bundle; needs only TVM's runtime")
 
-    add = parser.add_argument_group("the card that floors are computed for").add_argument
+    add = parser.add_argument_group("the GPU that floors are computed for").add_argument
     add("--card", type=str.lower, choices=CARDS, help="default: the GPU, or one of --arch")
-    add("--bandwidth", type=_positive, metavar="GB/S", help="for another card")
+    add("--bandwidth", type=_positive, metavar="GB/S", help="for another GPU")
     add(
         "--tflops",
         nargs="+",
@@ -174,7 +174,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("output").add_argument
     add("--trace", type=Path, metavar="FILE", help="the measured steps as a trace for Perfetto")
-    add("--format", choices=FORMATS, default="table")
+    add("--format", choices=PAGE_FORMATS, default="table")
     add("--output", type=Path, metavar="FILE", help="results so far are kept in FILE.partial")
     add("--plot", type=Path, metavar="FILE", help="a .png, .svg or .pdf; needs matplotlib")
     return parser

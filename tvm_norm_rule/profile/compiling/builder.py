@@ -15,11 +15,13 @@ from tvm.ir.transform import Pass
 from tvm.s_tir import dlight as dl
 from tvm.target import Target
 
-from ... import compat, nvrtc, sass
+from ... import compat
 from ...codegen import build_hooks
-from ...codegen.workspaces import with_spread_rows
+from ...codegen.workspaces import with_split_rows
+from ...cuda import nvrtc, sass
 from ...pipeline import stock_scheduling
 from ...rule import NormRule
+from ...workarounds.quick_parsing import quick_parsing
 from ..interrupt import stop_if_interrupted
 from ..records import (
     COPY,
@@ -35,7 +37,6 @@ from ..records import (
 from ..run.bundle import Code
 from ..run.machine import default_arch
 from . import floors
-from .quick_parsing import quick_parsing
 from .work import Launch, launches_in
 
 logger = logging.getLogger("tvm_norm_rule.profile")
@@ -92,7 +93,7 @@ class Builder:
         except Exception:
             stop_if_interrupted()
             return None
-        func = with_spread_rows(mod["main"])
+        func = with_split_rows(mod["main"])
         return launches_in(func, arguments) or [Launch("main_kernel", None)]
 
     def variant(
@@ -188,7 +189,7 @@ class Builder:
         with target, nvrtc.compiling_for(str(self.arch)), quick_parsing():
             mod = tvm.transform.Sequential(passes)(mod)
             # These are the launches that a model gets. Timing has one stream, and warms up first.
-            return tvm.tirx.build(tvm.IRModule({"main": with_spread_rows(mod["main"])}), target)
+            return tvm.tirx.build(tvm.IRModule({"main": with_split_rows(mod["main"])}), target)
 
     def _source(self, library: str) -> str:
         return str(self.libraries[library].imports[0].inspect_source("cuda"))

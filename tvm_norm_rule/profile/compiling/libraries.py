@@ -9,7 +9,8 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from ... import compat, nvrtc
+from ... import compat
+from ...cuda import nvrtc
 from ..interrupt import stop_if_interrupted
 from ..models.model import Entry, Model
 from ..records import Argument, Kernel, Profile, first_line

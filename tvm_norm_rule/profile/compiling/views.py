@@ -6,7 +6,7 @@ from tvm.target import Target
 
 from ... import compat
 from ...pipeline import stock_scheduling
-from .quick_parsing import quick_parsing
+from ...workarounds.quick_parsing import quick_parsing
 from .traffic import inlined
 
 

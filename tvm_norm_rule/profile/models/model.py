@@ -14,7 +14,6 @@ from tvm.target import Target
 from ... import compat
 from ...compat import GLOBAL_SYMBOL
 from ...decoder.marks import LIMIT_ATTRIBUTE, STEP_ATTRIBUTE
-from ...passes.weights import ReadWeightsInPlace
 from ...pipeline import (
     get_pipeline,
     passes_to_kernels,
@@ -24,6 +23,7 @@ from ...pipeline import (
 )
 from ...verdicts import DECLINED_ATTRIBUTE, explain_kernels
 from ...workarounds.kernels import RepairKernels
+from ...workarounds.weights import ReadWeightsInPlace
 from ..records import ProfileError
 
 _PROMPT = 128  # tokens, unless another `length` is asked for

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from ..records import STOCK, Kernel, Profile
-from .page import MIB, SIZE, TIME, Column, For, Table, size_text, time_text
+from .page import MIB, SIZE, TIME, Column, Table, Unit, size_text, time_text
 from .rows import Row, card_of, cost_key, kernel_rows, ratio, step_rows
 
 # Of each step. The tables further down have them all.
@@ -37,12 +37,12 @@ def replaced_table(profile: Profile) -> Table:
         rows.append({"function": norm.phase, "build": "ours", **_figures(norm, norm.count)})
         rows += [{"build": STOCK, **_figures(*each)} for each in _replaced_by(norm, profile)]
     counted = [Column("Access", "access"), Column("Barriers", "barriers", "d")]
-    counted += [Column("Trips", "trips", "d")]
+    counted += [Column("Round trips", "trips", "d")]
     columns = [_STEP, Column("Build", "build"), Column("Kernel", "name")]
     columns += [Column("Launches", "launches", "d"), Column("Bytes", "mib", SIZE)]
     columns += [Column("Time", "ms", TIME), Column("Blocks", "blocks", "d"), *counted]
     title = "What each norm's kernel replaces; launches, bytes and time are a step's"
-    return Table(title, _with_values(columns, rows), rows, For.PEOPLE)
+    return Table(title, _with_values(columns, rows), rows)
 
 
 def _basis(profile: Profile) -> str:
@@ -68,7 +68,10 @@ def _is_unchanged(figures: dict[str, Row]) -> bool:
 
 def _steps_table(profile: Profile, steps: dict[str, dict[str, Row]]) -> Table:
     cost = "Time" if profile.measured else "Floor"
-    kinds = {"Launches": ("Launches", ".0f"), "Bytes (MiB)": ("Bytes", SIZE)}
+    kinds: dict[str, tuple[str, str | Unit]] = {
+        "Launches": ("Launches", ".0f"),
+        "Bytes (MiB)": ("Bytes", SIZE),
+    }
     kinds[f"{cost} (ms)"] = (cost, TIME)
     columns = [_STEP]
     for what, (heading, style) in kinds.items():
@@ -129,7 +132,7 @@ def _norms_table(profile: Profile) -> Table:
         columns.append(Column("Time", "time"))
     else:
         columns += [Column("Access (B)", "access"), Column("Barriers", "barriers")]
-        columns.append(Column("Trips", "trips"))
+        columns.append(Column("Round trips", "trips"))
     return Table("Norms taken: one call, stock -> ours", _with_values(columns, rows), rows)
 
 
@@ -172,19 +175,19 @@ def _from_to(old: Any, new: Any, text: Callable[[float], str] = _count_text) -> 
 
 def _declined(profile: Profile) -> str | Table:
     if any(kernel.declined for kernel in profile.kernels):
-        return declined_table(profile, For.PEOPLE)
+        return declined_table(profile)
     has_norms = any(kernel.reference for kernel in profile.kernels)
     return "No norm is left to TVM." if has_norms else "No norm was found."
 
 
-def declined_table(profile: Profile, readers: For) -> Table:
+def declined_table(profile: Profile) -> Table:
     rows = [
         {"function": kernel.phase, "name": kernel.name, "reason": kernel.declined}
         for kernel in profile.kernels
         if kernel.declined
     ]
     columns = [_STEP, Column("Name", "name"), Column("Why", "reason")]
-    return Table("Declined norms", columns, rows, readers)
+    return Table("Declined norms", columns, rows)
 
 
 def _costliest_table(profile: Profile) -> Table:
@@ -203,7 +206,7 @@ def _costliest_table(profile: Profile) -> Table:
         cost.append(Column("Of step (%)", "percent", ".1f"))
     columns = [_STEP, Column("Kernel", "name"), Column("Calls", "count", "d"), *cost]
     columns += [Column("Bound", "bound"), Column("Blocks", "blocks", "d")]
-    columns.append(Column("Of card (%)", "of_card", ".0f"))
+    columns.append(Column("SMs used (%)", "of_card", ".0f"))
     return Table("Costliest kernels, with the rule", _with_values(columns, rows), rows)
 
 

@@ -1,7 +1,7 @@
 """What a report is made of, whatever its format."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from enum import Flag, auto
 
 from .rows import Row
 
@@ -10,25 +10,27 @@ _SIZE_UNITS = {"GiB": 1 << 30, "MiB": MIB, "KiB": 1 << 10}
 _TIME_UNITS = {"s": 1e3, "ms": 1}  # in milliseconds
 
 
-class For(Flag):
-    """Who gets a table or a column."""
+@dataclass(frozen=True)
+class Unit:
+    """The fixed unit of a column in CSV and JSON. People get one that suits each figure."""
 
-    PEOPLE = auto()  # in a terminal or in Markdown
-    PROGRAMS = auto()  # in CSV or JSON, whose tables and columns stay as they were released
-    ALL = PEOPLE | PROGRAMS
+    name: str
+    text: Callable[[float], str]
 
 
 @dataclass(frozen=True)
 class Column:
     heading: str
     key: str
-    # A format for numbers; text has none. SIZE and TIME give MiB and ms a unit that suits them.
-    style: str = ""
-    readers: For = For.ALL
+    style: str | Unit = ""  # a format for numbers; text has none
+    # People see no figure in such a row, and no column that is all such rows. CSV has them all.
+    is_hidden: Callable[[Row], bool] = lambda _: False
 
-
-SIZE = "size"
-TIME = "time"
+    @property
+    def heading_with_unit(self) -> str:
+        return (
+            f"{self.heading} ({self.style.name})" if isinstance(self.style, Unit) else self.heading
+        )
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,6 @@ class Table:
     title: str
     columns: list[Column]
     rows: list[Row]
-    readers: For = For.ALL
-
-    def columns_for(self, readers: For) -> list[Column]:
-        return [column for column in self.columns if readers in column.readers]
 
 
 @dataclass(frozen=True)
@@ -50,8 +48,10 @@ class Page:
     # Sentences and tables that people see first. If there are any, the notes come last.
     lead: list[str | Table] = field(default_factory=list)
 
-    def tables_for(self, readers: For) -> list[Table]:
-        return [table for table in self.tables if readers in table.readers]
+    @property
+    def later_tables(self) -> list[Table]:
+        """Those that people have not seen in the lead."""
+        return [table for table in self.tables if table not in self.lead]
 
 
 def size_text(mib: float, digits: int = 2) -> str:
@@ -67,3 +67,7 @@ def size_text(mib: float, digits: int = 2) -> str:
 def time_text(ms: float) -> str:
     unit = next((name for name, each in _TIME_UNITS.items() if ms >= each), None)
     return f"{ms / _TIME_UNITS[unit]:.2f} {unit}" if unit else f"{ms * 1e3:.1f} us"
+
+
+SIZE = Unit("MiB", size_text)
+TIME = Unit("ms", time_text)

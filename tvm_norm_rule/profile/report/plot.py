@@ -1,11 +1,11 @@
-"""Draws a profile: each step's costliest kernels, or the sweep's bandwidth over rows."""
+"""Draws each step's costliest kernels."""
 
 import io
 import textwrap
-from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
-from ..records import EMPTY, Profile, ProfileError, Sweep, SweepKernel
+from ..records import Profile, ProfileError
 from .page import size_text, time_text
 from .render import printable, wrapped
 from .rows import Row, card_of, cost_key, kernel_rows
@@ -29,14 +29,12 @@ def require_matplotlib() -> Any:
     return matplotlib
 
 
-def draw(profile: Profile, file_type: str) -> bytes:
+def draw(profile: Profile, file_type: str, fill: Callable[[Any, Any], None]) -> bytes:
+    """Return an image file, whose figure `fill(figure, profile)` draws."""
     matplotlib = require_matplotlib()
     figure = matplotlib.figure.Figure(layout="constrained")
     image = io.BytesIO()
-    if isinstance(profile, Sweep):
-        _draw_sweep(figure, profile)
-    else:
-        _draw_steps(figure, profile)
+    fill(figure, profile)
     where = profile.environment.get("measured on", "nothing was timed")
     lines = (textwrap.fill(printable(line), _TITLE_WIDTH) for line in (profile.title, where))
     figure.suptitle("\n".join(lines), parse_math=False)
@@ -44,7 +42,7 @@ def draw(profile: Profile, file_type: str) -> bytes:
     return image.getvalue()
 
 
-def _draw_steps(figure: Any, profile: Profile) -> None:
+def draw_steps(figure: Any, profile: Profile) -> None:
     """Draw the steps one above the other, so that each has the whole width for its names."""
     norms = {(kernel.phase, kernel.name) for kernel in profile.kernels if kernel.reference}
     shown = {}
@@ -94,21 +92,3 @@ def _label(name: str) -> str:
     lines = wrapped(printable(name), _LABEL_WIDTH).split("\n")
     lines = [f"{lines[0]}...", lines[-1]] if len(lines) > 2 else lines
     return "\n".join(line[: _LABEL_WIDTH + 3] for line in lines)
-
-
-def _draw_sweep(figure: Any, profile: Sweep) -> None:
-    panels: dict[tuple, list[SweepKernel]] = defaultdict(list)
-    for kernel in profile.kernels:
-        panels[f"{kernel.case.op} {kernel.case.dtype}", kernel.case.width].append(kernel)
-    kinds, widths = (list(dict.fromkeys(side)) for side in zip(*panels))
-    timed = [v for kernel in profile.kernels for v in kernel.variants if v.timing]
-    names = dict.fromkeys(v.name for v in timed if v.name != EMPTY and v.role != "candidate")
-    figure.set_size_inches(3.5 * len(widths) + 4, 2.8 * len(kinds) + 1)
-    grid = figure.subplots(len(kinds), len(widths), squeeze=False)
-    for (kind, width), kernels in panels.items():
-        axes = grid[kinds.index(kind)][widths.index(width)]
-        for name in names:
-            points = [(k.case.rows, k.bytes / us / 1e3) for k in kernels if (us := k.time_us(name))]
-            axes.plot([x for x, _ in points], [y for _, y in points], marker="o", label=name)
-        axes.set(title=f"{kind}, width {width}", xlabel="Rows", ylabel="GB/s", xscale="log")
-    figure.legend(*grid[0][0].get_legend_handles_labels(), loc="outside right center")

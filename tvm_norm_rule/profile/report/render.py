@@ -6,14 +6,12 @@ import json
 import re
 import textwrap
 from collections.abc import Callable
-from functools import partial
 
 import tabulate
 
-from ..records import Profile, ProfileError
-from .page import SIZE, TIME, Column, For, Page, Table, size_text, time_text
+from ...patching import with_attributes
+from .page import Column, Page, Table, Unit
 from .rows import Row
-from .tables import page_of
 
 TERMINAL_WIDTH = 100
 _GAP = 2  # between two columns
@@ -26,13 +24,15 @@ def printable(text: str) -> str:
 
 
 def _cell(row: Row, column: Column, escape: Callable[[str], str]) -> str:
+    if column.is_hidden(row):
+        return ""
     value = row.get(column.key)
     if value is None:
         return "failed" if row.get("error") and column.key.startswith("time") else ""
     if isinstance(value, str):
         return escape(value)
-    if column.style in (SIZE, TIME):
-        return size_text(value) if column.style == SIZE else time_text(value)
+    if isinstance(column.style, Unit):
+        return column.style.text(value)
     text = format(value, column.style)
     return f"{value:.2g}" if value and not float(text) else text  # a small figure is not zero
 
@@ -62,13 +62,15 @@ def _fitted(cells: list[list[str]], columns: list[Column]) -> list[list[str]]:
     return [[wrapped(text, width) for text, width in zip(row, widths)] for row in cells]
 
 
+def _is_left_out(column: Column, table: Table) -> bool:
+    return bool(table.rows) and all(map(column.is_hidden, table.rows))
+
+
 def _grid(table: Table, style: str, escape: Callable[[str], str]) -> str:
-    columns = table.columns_for(For.PEOPLE)
+    columns = [column for column in table.columns if not _is_left_out(column, table)]
     cells = [[_cell(row, column, escape) for column in columns] for row in table.rows]
     # Its two spare columns beside each heading would leave the names no room.
-    padding = tabulate.MIN_PADDING
-    tabulate.MIN_PADDING = 0
-    try:
+    with with_attributes(tabulate, MIN_PADDING=0):
         return tabulate.tabulate(
             _fitted(cells, columns) if style == "simple" else cells,
             [column.heading for column in columns],
@@ -76,8 +78,6 @@ def _grid(table: Table, style: str, escape: Callable[[str], str]) -> str:
             disable_numparse=True,
             colalign=["right" if column.style else "left" for column in columns],
         )
-    finally:
-        tabulate.MIN_PADDING = padding
 
 
 def _as_table(page: Page) -> str:
@@ -89,7 +89,7 @@ def _as_table(page: Page) -> str:
         return f"{printable(part.title)}\n{_grid(part, 'simple', printable)}"
 
     notes = "\n".join(map(text, page.notes))
-    tables = list(map(text, page.tables_for(For.PEOPLE)))
+    tables = list(map(text, page.later_tables))
     first, *rest = [*map(text, page.lead), *tables, notes] if page.lead else [notes, *tables]
     return "\n\n".join([f"{text(page.title)}\n{first}".rstrip(), *rest]).rstrip() + "\n"
 
@@ -108,7 +108,7 @@ def markdown(page: Page, level: int = 1) -> str:
         return f"{heading}# {_markdown_text(part.title)}\n\n{_grid(part, 'pipe', _markdown_text)}"
 
     notes = "\n".join(f"- {text(note)}" for note in page.notes)
-    tables = list(map(text, page.tables_for(For.PEOPLE)))
+    tables = list(map(text, page.later_tables))
     parts = [notes, *tables]
     if page.lead:
         parts = [*map(text, page.lead), *tables, f"{heading}# Notes", notes]
@@ -120,10 +120,10 @@ def _as_csv(page: Page) -> str:
     records = [
         {
             "Table": table.title,
-            **{c.heading: row.get(c.key) for c in table.columns_for(For.PROGRAMS)},
+            **{c.heading_with_unit: row.get(c.key) for c in table.columns},
             "Note": row.get("error"),
         }
-        for table in page.tables_for(For.PROGRAMS)
+        for table in page.tables
         for row in table.rows
     ]
     records += [{"Table": "Notes", "Note": note} for note in (page.title, *page.notes)]
@@ -145,24 +145,15 @@ def _csv_text(value: object) -> object:
 
 def _as_json(page: Page) -> str:
     return (
-        json.dumps({"title": page.title, "notes": page.notes, "tables": _rows(page)}, indent=1)
+        json.dumps(
+            {"title": page.title, "notes": page.notes, "tables": rows_by_title(page)}, indent=1
+        )
         + "\n"
     )
 
 
-def _rows(page: Page) -> dict[str, list[Row]]:
-    return {table.title: table.rows for table in page.tables_for(For.PROGRAMS)}
+def rows_by_title(page: Page) -> dict[str, list[Row]]:
+    return {table.title: table.rows for table in page.tables}
 
 
 PAGE_FORMATS = {"table": _as_table, "markdown": markdown, "csv": _as_csv, "json": _as_json}
-
-
-def format_profile(profile: Profile, style: str = "table") -> str:
-    """Format it as the command line does. `style` is "table", "markdown", "csv" or "json"."""
-    if style not in PAGE_FORMATS:
-        raise ProfileError(f"the style must be one of {', '.join(PAGE_FORMATS)}, not {style!r}")
-    page = page_of(profile)
-    return profile.to_json(tables=_rows(page)) if style == "json" else PAGE_FORMATS[style](page)
-
-
-FORMATS = {style: partial(format_profile, style=style) for style in PAGE_FORMATS}

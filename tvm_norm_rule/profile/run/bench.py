@@ -6,14 +6,12 @@ from typing import TypeVar
 
 import tvm
 
-from ..grid import CHAIN
 from ..interrupt import stop_if_interrupted
 from ..records import RULE_PDL, Argument, Kernel, SweepKernel, Variant, first_line
 from . import tensors
 from .check import checker
 from .clocks import Reading, read_clocks
 from .machine import Machine, has_dependent_launch
-from .peers import available_peers
 from .runners import NotCovered, Peers, Runner, library_runner
 from .timing import Stopwatch
 
@@ -50,9 +48,7 @@ class Bench:
         self._machine = machine
         self._timed = settings.timed
         self._at = at
-        self._peers = available_peers(
-            machine, settings.peers, settings.flashinfer, settings.cute_library, settings.only_peers
-        )
+        self._peers = self._find_peers(settings)
         self._stopwatch = Stopwatch(
             machine, machine.is_gpu if settings.cold is None else settings.cold, at
         )
@@ -63,8 +59,7 @@ class Bench:
 
     def run(self, kernel: Kernel, failed: Mapping[str, str] | None = None) -> Reading | None:
         """Fill in each variant's timing or error, but for those that `failed` before."""
-        has_peers = isinstance(kernel, SweepKernel) and kernel.case.op != CHAIN
-        peers = self._peers if has_peers else Peers()
+        peers = self._peers if self._has_peers(kernel) else Peers()
         floors = [variant for variant in kernel.variants if variant.arguments is not None]
         kernel.variants[len(kernel.variants) - len(floors) :] = [
             *map(Variant, peers.found),
@@ -84,6 +79,13 @@ class Bench:
             variant.timing = None if self._machine.is_stand_in else timings.get(variant.name)
         return read_clocks() if self._machine.is_gpu and timings else None
 
+    def _find_peers(self, settings: Settings) -> Peers:
+        """Return the other libraries to time. Only the benchmark has any."""
+        return Peers()
+
+    def _has_peers(self, kernel: Kernel) -> bool:
+        return False
+
     def _checked_runners(self, kernel: Kernel, peers: Peers) -> tuple[dict[str, Runner], bool]:
         """Return the variants that are right, and whether they touch most of their tensors."""
         device = self._machine.device
@@ -93,7 +95,7 @@ class Bench:
 
         def checked_runner(variant: Variant) -> Runner:
             if variant.name == RULE_PDL and not has_dependent_launch(self._machine):
-                raise NotCovered("dependent launch needs sm_90 or later")
+                raise NotCovered("PDL needs sm_90 or later")
             is_checked = check and variant.arguments is None
             for value, argument in zip(sets[0], kernel.arguments):
                 if is_checked and (argument.is_result or argument.role == "scratch"):

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import tvm
 
-from ... import nvrtc
+from ...cuda import nvrtc
 from ..interrupt import stop_if_interrupted
 from ..output import real_path
 from ..records import Profile, ProfileError, read_profile

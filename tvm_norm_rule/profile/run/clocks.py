@@ -41,6 +41,6 @@ def describe_clocks(readings: Sequence[Reading | None]) -> str:
         for values in zip(*filter(None, readings))
     )
     return (
-        f"multiprocessors at {sm} of {most_sm} MHz, memory at {memory} of {most_memory} MHz, "
+        f"SMs at {sm} of {most_sm} MHz, memory at {memory} of {most_memory} MHz, "
         "read after each kernel's samples"
     )

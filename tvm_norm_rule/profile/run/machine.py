@@ -9,7 +9,7 @@ from pathlib import Path
 
 import tvm
 
-from ...cuda_runtime import missing_gpu
+from ...cuda.runtime import missing_gpu
 
 DEFAULT_ARCH = "sm_90"
 

@@ -25,6 +25,7 @@ def measure(
     machine: Machine | NoMachine,
     settings: Settings,
     after_each: Callable[[Profile], None] = lambda _: None,
+    kind: type[Bench] = Bench,
 ) -> None:
     """Fill in the timings. `code` may be a bundle."""
     if isinstance(machine, NoMachine):
@@ -36,13 +37,13 @@ def measure(
             load = (
                 bundle.loader(code, None) if isinstance(code, Path) else code.libraries.__getitem__
             )
-            bench = Bench(load, machine, settings)
+            bench = kind(load, machine, settings)
         else:
             if not isinstance(code, Path):
                 folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
                 bundle.write_bundle(folder, profile, code)
                 code = folder
-            bench = cleanup.enter_context(closing(IsolatedBench(code, settings)))
+            bench = cleanup.enter_context(closing(IsolatedBench(code, settings, kind)))
         readings = []
         for index, kernel in enumerate(profile.all_kernels, 1):
             readings += [] if kernel.is_library_call else [bench.run(kernel)]

@@ -8,7 +8,6 @@ from functools import partial
 import tvm
 from tvm.runtime import Tensor
 
-from ..grid import ROW_OPS
 from ..records import Argument, Case, Variant
 
 
@@ -22,20 +21,6 @@ class Runner:
 
 class NotCovered(Exception):
     """A peer has no kernel for this case."""
-
-
-def require_row_op(case: Case) -> None:
-    if case.op not in ROW_OPS:
-        raise NotCovered(f"only its {', '.join(ROW_OPS)} are compared")
-
-
-def as_matrices(values: list[Tensor]) -> list[Tensor]:
-    """Drop the sweep's leading axis of one sample, which the peers' kernels do not have."""
-    return [t._create_view(t.shape[-2:]) if len(t.shape) > 1 else t for t in values]
-
-
-def in_float32(weight: Tensor) -> Tensor:
-    return tvm.runtime.tensor(weight.numpy().astype("float32"), weight.device)
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""Tests that need the `models` extra. Some download pretrained models."""

@@ -1,0 +1,1 @@
+"""Tests of the profiler, the benchmark and the kit."""

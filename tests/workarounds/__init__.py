@@ -1,0 +1,1 @@
+"""Tests that each workaround works, and that TVM still needs it."""

@@ -1,0 +1,64 @@
+"""The points of the norm sweep."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+from ..profile.records import Case
+from ..profile.run.runners import NotCovered
+
+ROW_OPS = ("rms_norm", "layer_norm", "add_rms_norm")  # what the hand-written peers have
+CHAIN = "decode_chain"  # a norm between two matrix-vector products, so it has one row
+OPS = (*ROW_OPS, "group_norm_silu", "channels_first", "rms_norm_fp8", CHAIN)
+DTYPES = ("float16", "bfloat16", "float32")
+EPS = 1e-5
+PIXELS = 64  # in a feature map of channels_first, where each pixel is a row
+# The length of the chain's first and last vector. A matrix is then like a 4-bit one of 4096 x 4096.
+CHAIN_ENDS = 1024
+GROUPS = 32  # of a diffusion model's group norm
+FP8_MAX = 448.0
+SMALLEST_MAXIMUM = 1e-10
+
+
+@dataclass(frozen=True)
+class Grid:
+    ops: tuple[str, ...] = OPS
+    dtypes: tuple[str, ...] = ("float16", "bfloat16")
+    widths: tuple[int, ...] = (128, 768, 2880, 4096, 8192, 16384)
+    rows: tuple[int, ...] = (1, 6, 32, 512, 8192, 32768)
+
+    @property
+    def cases(self) -> list[Case]:
+        points = itertools.product(self.ops, self.dtypes, self.widths, self.rows)
+        cases = (Case(op, dtype, rows, width) for op, dtype, width, rows in points)
+        return [case for case in cases if case.op != CHAIN or case.rows == 1]
+
+
+# Few enough that torch.compile, which compiles for each case, leaves it within five minutes.
+QUICK = Grid(ROW_OPS, dtypes=("float16",), widths=(128, 4096), rows=(1, 8192))
+
+
+def require_row_op(case: Case) -> None:
+    if case.op not in ROW_OPS:
+        raise NotCovered(f"only its {', '.join(ROW_OPS)} are compared")
+
+
+def real_size(op: str, samples: int, *sample: int) -> Case:
+    return Case(op, "float16", samples, math.prod(sample), list(sample))
+
+
+REAL_SIZES = (
+    real_size("rms_norm", 8, 131072),
+    real_size("rms_norm", 2048, 32768),
+    real_size("layer_norm", 8192, 1001),
+    # Stable Diffusion's UNet and VAE, with their SiLU.
+    real_size("group_norm_nchw", 2, 320, 64, 64),
+    real_size("group_norm_nchw", 1, 512, 64, 64),
+    real_size("group_norm_nchw", 1, 128, 512, 512),
+    real_size("group_norm_nhwc", 2, 64, 64, 320),
+    real_size("group_norm_nhwc", 1, 512, 512, 128),
+    real_size("instance_norm_nhwc", 1, 128, 128, 64),
+    # ConvNeXt's first and last stage.
+    real_size("channels_first", 64, 96, 56 * 56),
+    real_size("channels_first", 64, 768, 7 * 7),
+)

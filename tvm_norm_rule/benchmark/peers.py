@@ -1,0 +1,184 @@
+"""Other libraries' norms, called through PyTorch on the sweep's own tensors."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import tvm
+
+from ..profile.records import FLASHINFER, QUACK, TORCH, TORCH_COMPILE, Argument, Case
+from ..profile.run.bench import Settings
+from ..profile.run.machine import Machine
+from ..profile.run.runners import NotCovered, Peers, Runner
+from .cases import EPS, FP8_MAX, GROUPS, SMALLEST_MAXIMUM, require_row_op
+from .prebuilt import add_cute_library, add_flashinfer_library
+
+# From the input tensors to a function that gives the outputs. It raises NotCovered for other cases.
+TorchPeer = Callable[[Case, list], Callable[[], tuple]]
+
+
+def available_peers(machine: Machine, settings: Settings) -> Peers:
+    """Return the prebuilt peers and the installed ones that can run, and note the others."""
+    peers = Peers()
+    only = settings.only_peers
+    if settings.cute_library:
+        add_cute_library(peers, Path(settings.cute_library), machine)
+    for name, (package, needs_gpu, peer) in _PEERS.items() if settings.peers else ():
+        if name in peers.found or (only is not None and name not in only):
+            continue
+        if missing := next((p for p in ("torch", package) if find_spec(p) is None), None):
+            peers.notes.append(f"{name} was left out: {missing} is not installed.")
+        elif needs_gpu and not machine.is_gpu:
+            peers.notes.append(f"{name} was left out: it needs a GPU.")
+        elif machine.is_gpu and not _torch_sees_gpu():
+            peers.notes.append(f"{name} was left out: this PyTorch cannot use the GPU.")
+        else:
+            peers.found[name] = partial(_runner, peer)
+    if peers.found:
+        known = {d.name.lower().replace("_", "-"): d.version for d in metadata.distributions()}
+        packages = ("torch", "triton", "flashinfer-python", "quack-kernels")
+        peers.versions += [f"{name} {known[name]}" for name in packages if name in known]
+    if settings.flashinfer:
+        add_flashinfer_library(peers, Path(settings.flashinfer), machine)
+    return peers
+
+
+def _torch_sees_gpu() -> bool:
+    import torch
+
+    return bool(torch.cuda.is_available())
+
+
+def _runner(peer: TorchPeer, case: Case, arguments: list[Argument], sets: list[list]) -> Runner:
+    import torch
+
+    # PyTorch keeps freed memory for each stream, and every capture has a new one.
+    torch.cuda.empty_cache()
+    input_sets = [[v for v, a in zip(values, arguments) if a.role == "input"] for values in sets]
+    _compiled.cache_clear()
+    # Each set keeps its latest result, or PyTorch would write all of them to one warm buffer.
+    results: dict[int, tuple] = {}
+
+    def call_on(index: int, inputs: list) -> Callable[[], None]:
+        flat = [t[0] if t.dim() > 1 else t for t in map(torch.from_dlpack, inputs)]
+        run = peer(case, flat)
+
+        def call() -> None:
+            results.pop(index, None)
+            results[index] = run()
+
+        return call
+
+    return Runner(
+        calls=[call_on(index, inputs) for index, inputs in enumerate(input_sets)],
+        outputs=lambda: [tvm.runtime.from_dlpack(result) for result in results[0]],
+        on_stream=lambda stream: torch.cuda.stream(torch.cuda.ExternalStream(stream)),
+    )
+
+
+def _formula(op: str) -> Callable[..., tuple]:
+    import torch
+    from torch.nn.functional import group_norm, instance_norm, layer_norm, rms_norm, silu
+
+    def channels_first(x: Any, weight: Any, bias: Any) -> tuple:
+        y = layer_norm(x.transpose(1, 2), weight.shape, weight, bias, EPS)
+        return (y.transpose(1, 2).contiguous(),)
+
+    def group_norm_nchw(x: Any, weight: Any, bias: Any) -> tuple:
+        return (silu(group_norm(x, GROUPS, weight, bias, EPS)),)
+
+    # As PyTorch runs a channels-last model: the same operator, on a tensor with other strides.
+    def group_norm_nhwc(x: Any, weight: Any, bias: Any) -> tuple:
+        (y,) = group_norm_nchw(x.permute(0, 3, 1, 2), weight, bias)
+        return (y.permute(0, 2, 3, 1).contiguous(),)
+
+    def instance_norm_nhwc(x: Any, weight: Any, bias: Any) -> tuple:
+        y = instance_norm(x.permute(0, 3, 1, 2), weight=weight, bias=bias, eps=EPS)
+        return (y.permute(0, 2, 3, 1).contiguous(),)
+
+    def rms_norm_fp8(x: Any, weight: Any) -> tuple:
+        y = rms_norm(x, weight.shape, weight, EPS).float()
+        scale = y.abs().amax(-1, keepdim=True).clamp(min=SMALLEST_MAXIMUM) / FP8_MAX
+        return scale, (y / scale).to(torch.float8_e4m3fn)
+
+    def add_rms_norm(x: Any, residual: Any, weight: Any) -> tuple:
+        total = x + residual
+        return rms_norm(total, weight.shape, weight, EPS), total
+
+    formulas: dict[str, Callable[..., tuple]] = {
+        "rms_norm": lambda x, weight: (rms_norm(x, weight.shape, weight, EPS),),
+        "layer_norm": lambda x, weight, bias: (layer_norm(x, weight.shape, weight, bias, EPS),),
+        "add_rms_norm": add_rms_norm,
+        "group_norm_silu": lambda x, weight, bias: (silu(group_norm(x, 1, weight, bias, EPS)),),
+        "group_norm_nchw": group_norm_nchw,
+        "group_norm_nhwc": group_norm_nhwc,
+        "instance_norm_nhwc": instance_norm_nhwc,
+        "channels_first": channels_first,
+        "rms_norm_fp8": rms_norm_fp8,
+    }
+    return formulas[op]
+
+
+def _of_one_type(inputs: list) -> list:
+    """Give the weights the row's type. They are float32 only where TVM needs that."""
+    return [tensor.to(inputs[0].dtype) for tensor in inputs]
+
+
+def _eager(case: Case, inputs: list) -> Callable[[], tuple]:
+    return partial(_formula(case.op), *_of_one_type(inputs))
+
+
+@cache
+def _compiled(op: str) -> Callable[..., tuple]:
+    import torch
+
+    # After a few shapes, dynamo would silently run the function eagerly.
+    torch.compiler.reset()
+    return torch.compile(_formula(op), dynamic=False, fullgraph=True)
+
+
+def _torch_compile(case: Case, inputs: list) -> Callable[[], tuple]:
+    return partial(_compiled(case.op), *_of_one_type(inputs))
+
+
+def _flashinfer(case: Case, inputs: list) -> Callable[[], tuple]:
+    from flashinfer import norm
+
+    require_row_op(case)
+    if case.op == "rms_norm":
+        return lambda: (norm.rmsnorm(*inputs, EPS),)
+    if case.op == "layer_norm":
+        if case.dtype != "bfloat16":
+            raise NotCovered("its layer_norm takes bfloat16 only")
+        weight, bias = (tensor.float() for tensor in inputs[1:])
+        return lambda: (norm.layernorm(inputs[0], weight, bias, EPS),)
+    x, residual = (tensor.clone() for tensor in inputs[:2])  # it works in place
+
+    def run() -> tuple:
+        norm.fused_add_rmsnorm(x, residual, inputs[2], EPS)
+        return x, residual
+
+    return run
+
+
+def _quack(case: Case, inputs: list) -> Callable[[], tuple]:
+    from quack.rmsnorm import layernorm_fwd, rmsnorm_fwd
+
+    require_row_op(case)
+    if case.op == "rms_norm":
+        return lambda: rmsnorm_fwd(*inputs, eps=EPS)[:1]
+    if case.op == "layer_norm":
+        weight, bias = (tensor.float() for tensor in inputs[1:])  # it takes no other type
+        return lambda: (layernorm_fwd(inputs[0], weight, bias, eps=EPS),)
+    return lambda: rmsnorm_fwd(inputs[0], inputs[2], residual=inputs[1], eps=EPS)[:2]
+
+
+_PEERS: dict[str, tuple[str, bool, TorchPeer]] = {
+    TORCH: ("torch", False, _eager),
+    TORCH_COMPILE: ("torch", False, _torch_compile),
+    FLASHINFER: ("flashinfer", True, _flashinfer),
+    QUACK: ("quack", True, _quack),
+}

@@ -1,1 +1,0 @@
-"""Passes with which `get_pipeline` makes up for faults in TVM's own pipeline."""
