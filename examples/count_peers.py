@@ -55,14 +55,14 @@ def ours(op, width):
     func, _ = row_functions(op, "bfloat16", width)
     with closing(Builder.for_kind("cuda", "sm_90")) as builder:
         target = builder.target
-    staged = [plan for plan in candidate_plans(func, target) if plan.stages_row]
+    staged = [plan for plan in candidate_plans(func, target) if "staged" in plan.label]
     for plan in (explain(func, target), *staged[-1:]):
         scheduled = NormRule(plan).apply(func, target).mod
         with nvrtc.compiling_for("sm_90"):
             source = tvm.tirx.build(scheduled, target).imports[0].inspect_source("cuda")
-        name = "NormRule" + ", staged candidate" * plan.stages_row
+        name = "NormRule" + ", staged candidate" * (plan in staged)
         cubin = nvrtc.compile_cuda(source, "sm_90").cubin
-        yield Built(name, cubin, plan.threads, plan.rows_per_block)
+        yield Built(name, cubin, plan.layout.threads, plan.layout.rows_per_block)
 
 
 def quack(op, width):

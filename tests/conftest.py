@@ -1,6 +1,9 @@
 import pytest
+from support.cubins import kept_on_disk
 
 from tvm_norm_rule import standin
+from tvm_norm_rule.cuda import nvrtc
+from tvm_norm_rule.patching import with_attributes
 from tvm_norm_rule.workarounds.quick_parsing import quick_parsing
 
 if not standin.has_real_gpu():
@@ -41,11 +44,6 @@ def quick_tvmscript():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def precompiled_headers(tmp_path_factory):
-    """Reading CUDA's headers is three quarters of NVRTC's time on a kernel."""
-    from tvm_norm_rule.cuda import nvrtc
-
-    headers = ("cuda/std/type_traits", "cuda_fp16.h", "cuda_bf16.h", "cuda_fp8.h")
-    includes = "".join(f"#include <{name}>\n" for name in headers)
-    nvrtc._PREAMBLE = f"{includes}#pragma nv_hdrstop\n{nvrtc._PREAMBLE}"
-    nvrtc._OPTIONS += ("--pch", f"--pch-dir={tmp_path_factory.mktemp('headers')}")
+def cubins_on_disk():
+    with with_attributes(nvrtc, compile_cuda=kept_on_disk(nvrtc.compile_cuda)):
+        yield

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .pipeline import explain_module, get_pipeline
     from .rule import NormRule, explain
     from .schedule.plan import Plan
+    from .schedule.request import Request
 
 __version__ = "0.2.0"
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "NormRule",
     "Plan",
     "Refusal",
+    "Request",
     "compile",
     "explain",
     "explain_module",
@@ -37,6 +39,7 @@ _MODULE_OF = {
     "NormRule": "rule",
     "Plan": "schedule.plan",
     "Refusal": "ir.refusal",
+    "Request": "schedule.request",
     "compile": "compiler",
     "explain": "rule",
     "explain_module": "pipeline",

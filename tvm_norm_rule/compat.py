@@ -64,6 +64,7 @@ NUM_INPUT = "num_input"  # its further parameters are weights
 # The Relax operators that call a PrimFunc.
 IN_PLACE = "call_tir_inplace"
 TIR_CALLS = ("call_tir", IN_PLACE)
+WHOLE_NORMS = ("nn.rms_norm", "nn.layer_norm")
 # The attribute of a Relax operator that lowers it to TIR.
 LEGALIZER = "FLegalize"
 # Keys of an AttrStmt.

@@ -1,7 +1,7 @@
 """TVM's default pipeline with the rule's passes, for `tvm.compile` and `explain_module`."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import tvm
 from tvm import relax
@@ -14,8 +14,9 @@ from .compat import LEGALIZER
 from .fuse.prepare import fix_other_operators
 from .ir.refusal import Refusal
 from .lowering import kernel_passes, operator_passes, scheduling_passes
+from .progress import working_on
 from .rule import NormRule
-from .schedule.plan import Plan
+from .schedule.plan import Asked, Plan
 from .verdicts import Verdicts, explain_kernels
 from .workarounds.algebra import with_zeros_in_memory
 from .workarounds.allocations import RoundDynamicAllocations
@@ -23,6 +24,7 @@ from .workarounds.fall_through import falling_through
 from .workarounds.graphs import capturing_graphs, planning_for_graphs
 from .workarounds.half_sums import scan_in_float32, sum_in_float32
 from .workarounds.kernels import RepairKernels, prepare_for_repairs
+from .workarounds.noise import legalize_quietly
 from .workarounds.ordering import sort_by_keys, with_ordered_extremes
 from .workarounds.rewriting import as_pass
 from .workarounds.scalar_parameters import PassScalarsAsShapes
@@ -42,7 +44,7 @@ _SUM_IN_FLOAT32 = sum_in_float32.info.name
 def get_pipeline(
     target: Target | dict | str,
     *,
-    plan: Plan | Iterable[Plan] | None = None,
+    plan: Asked = None,
     dependent_launch: bool = False,
 ) -> Pass:
     """Return TVM's default pipeline; on CUDA, with FuseNorms, NormRule and a safe `power`.
@@ -162,7 +164,8 @@ def has_operators(mod: tvm.IRModule) -> bool:
 
 
 def _stock_passes(target: Target) -> list[Pass]:
-    return relax.pipeline.library_dispatch_passes(target) + relax.pipeline.legalize_passes(target)
+    stock = relax.pipeline.library_dispatch_passes(target) + relax.pipeline.legalize_passes(target)
+    return [legalize_quietly() if step.info.name == _LEGALIZE else step for step in stock]
 
 
 def _log(verdicts: Verdicts) -> None:
@@ -181,7 +184,7 @@ def _inserted(passes: list[Pass], added: list[Pass], before: str) -> list[Pass]:
 def _under_target(target: Target, passes: list[Pass]) -> Pass:
     @tvm.transform.module_pass(opt_level=0, name="NormRulePipeline")
     def pipeline(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        with target:
+        with target, working_on("fusing and scheduling"):
             return tvm.transform.Sequential(passes)(mod)
 
     return pipeline

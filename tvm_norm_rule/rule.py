@@ -18,10 +18,10 @@ from .compat import Buffer, Schedule
 from .ir.norm import NORM_ATTRIBUTE, Norm
 from .ir.refusal import Cause, Refusal
 from .schedule.device import Device
-from .schedule.launches import Arrangement, arrange, candidate_requests
-from .schedule.layout import Request
-from .schedule.plan import Plan
-from .schedule.threads import thread_counts
+from .schedule.launches import Arrangement, arrange, candidate_choices
+from .schedule.layout import Choices
+from .schedule.plan import Asked, Plan
+from .schedule.request import Request
 from .workarounds.single_terms import schedule_with_single_terms
 
 logger = logging.getLogger("tvm_norm_rule")
@@ -39,23 +39,24 @@ class NormRule(GPUScheduleRule):
     With a `plan`, or several, norms of that kind and width get what its `label` names. All others
     get their default.
 
-    With `dependent_launch`, a norm on sm_90 or later is launched while the kernel in front of it
-    ends, and waits before it touches anything but constants.
+    `dependent_launch` turns on programmatic dependent launch (PDL), from sm_90 on. A norm is then
+    launched while the kernel in front of it ends, and waits before it touches all but constants.
     """
 
-    def __init__(
-        self, plan: Plan | Iterable[Plan] | None = None, *, dependent_launch: bool = False
-    ) -> None:
-        plans = tuple(plan) if isinstance(plan, Iterable) else () if plan is None else (plan,)
-        if not all(isinstance(each, Plan) for each in plans):
+    def __init__(self, plan: Asked = None, *, dependent_launch: bool = False) -> None:
+        given = tuple(plan) if isinstance(plan, Iterable) else () if plan is None else (plan,)
+        if not all(isinstance(each, (Plan, Request)) for each in given):
             raise TypeError(f"NormRule takes a Plan, such as explain gives, not {plan!r}")
+        plans = [each for each in given if isinstance(each, Plan)]
         if not dependent_launch and any(each.dependent_launch for each in plans):
             warnings.warn(
                 "NormRule launches norms as usual: a plan cannot ask for dependent launch, so pass "
                 "dependent_launch=True beside it",
                 stacklevel=2,
             )
-        self.plans = plans
+        self.requests = tuple(
+            each.tuned(each.label) if isinstance(each, Plan) else each for each in given
+        )
         self.dependent_launch = dependent_launch
         build_hooks.install()
 
@@ -85,7 +86,7 @@ class NormRule(GPUScheduleRule):
         if isinstance(norm, Refusal):
             return norm
         device = Device.of(target)
-        wanted = [_as_asked(norm, device, self.plans)]
+        wanted = [_as_asked(norm, device, self.requests)]
         if tunable:
             wanted = _with_candidates(wanted[0], norm, device)
         if self.dependent_launch:
@@ -118,7 +119,7 @@ def verdict_on(func: tirx.PrimFunc, target: Target | dict | str) -> Plan | Refus
         return Plan.from_json(func.attrs[NORM_ATTRIBUTE])
     target = Target(target)
     norm = _analyse(func, target)
-    return norm if isinstance(norm, Refusal) else arrange(norm, Device.of(target), Request()).plan
+    return norm if isinstance(norm, Refusal) else arrange(norm, Device.of(target), Choices()).plan
 
 
 def candidate_plans(func: tirx.PrimFunc, target: Target) -> list[Plan]:
@@ -127,7 +128,7 @@ def candidate_plans(func: tirx.PrimFunc, target: Target) -> list[Plan]:
     if isinstance(norm, Refusal):
         return []
     device = Device.of(target)
-    return [each.plan for each in _with_candidates(arrange(norm, device, Request()), norm, device)]
+    return [each.plan for each in _with_candidates(arrange(norm, device, Choices()), norm, device)]
 
 
 def dependent_launch_lack(target: Target) -> str | None:
@@ -157,18 +158,17 @@ def _is_scheduled(func: tirx.PrimFunc) -> bool:
     return compat.is_scheduled(func) or NORM_ATTRIBUTE in func.attrs
 
 
-def _as_asked(norm: Norm, device: Device, plans: tuple[Plan, ...]) -> Arrangement:
-    """Arrange the norm as the first plan for such a norm asks, or by default if there is none."""
-    default = arrange(norm, device, Request())
-    plan = next((plan for plan in plans if _is_for_same_norms(plan, default.plan)), None)
-    if plan is None:
+def _as_asked(norm: Norm, device: Device, requests: tuple[Request, ...]) -> Arrangement:
+    """Arrange the norm as the first request for such a norm asks, or else by default."""
+    default = arrange(norm, device, Choices())
+    request = next((each for each in requests if each.norms == default.plan.norms), None)
+    if request is None:
         return default
-    _check_threads(plan, device)
-    found = arrange(norm, device, plan.to_request())
-    if found.plan.label != plan.label:
+    found = arrange(norm, device, request.choices(default.plan.layout, device))
+    if found.plan.label != request.label:
         warnings.warn(
-            f"NormRule uses {found.plan.label!r} in place of {plan.label!r}, which does not "
-            f"fit this {plan.kind} of width {plan.width}",
+            f"NormRule uses {found.plan.label!r} in place of {request.label!r}, which does not "
+            f"fit this {request.norms}",
             stacklevel=3,
         )
     return found
@@ -176,26 +176,10 @@ def _as_asked(norm: Norm, device: Device, plans: tuple[Plan, ...]) -> Arrangemen
 
 def _with_candidates(first: Arrangement, norm: Norm, device: Device) -> list[Arrangement]:
     distinct = {first.plan: first}
-    for request in candidate_requests(norm, device):
-        found = arrange(norm, device, request)
+    for choices in candidate_choices(norm, device):
+        found = arrange(norm, device, choices)
         distinct.setdefault(found.plan, found)
     return list(distinct.values())
-
-
-def _is_for_same_norms(a: Plan, b: Plan) -> bool:
-    return (a.kind, a.width, a.across_rows) == (b.kind, b.width, b.across_rows)
-
-
-def _check_threads(plan: Plan, device: Device) -> None:
-    counts = thread_counts(device)
-    if plan.strands_per_row > 1:  # the strands decide its threads, whatever it asks for
-        return
-    is_whole_warps = plan.threads % device.warp == 0
-    if plan.threads_per_row not in counts or plan.threads not in counts or not is_whole_warps:
-        raise ValueError(
-            f"a plan cannot have {plan.rows_per_block} rows of {plan.threads_per_row} threads: a "
-            f"row takes a power of two or whole warps, and a block whole warps, up to {counts[-1]}"
-        )
 
 
 def _warn_of_fragment(func: tirx.PrimFunc, target: Target, refusal: Refusal) -> None:

@@ -10,40 +10,42 @@ import tvm_norm_rule
 
 ROOT = Path(tvm_norm_rule.__file__).parent
 KERNEL = "compat ir analysis schedule codegen workarounds"
-COMPILER = f"{KERNEL} rule writes frontend fuse verdicts passes lowering pipeline nvrtc sass"
+COMPILER = f"{KERNEL} rule writes frontend fuse verdicts lowering pipeline cuda"
+PROFILER = "profile profile.run profile.report profile.models profile.compiling"
+# Any part may import these.
+SHARED = ("patching", "progress")
 # What each part may import. The profiler's shared modules count as `profile`.
 MAY_IMPORT = {
+    "patching": "",
+    "progress": "",
     "compat": "",
-    "sass": "",
-    "callbacks": "",
-    "nvrtc": "sass callbacks",
-    "_moved": "",
+    "cuda": "workarounds",
     "standin": "",
     "ir": "compat",
     "analysis": "compat ir",
     "schedule": "compat ir",
     "codegen": "compat ir schedule workarounds writes",
-    "workarounds": "compat ir analysis schedule codegen frontend",
+    "workarounds": "compat ir analysis schedule codegen frontend cuda",
     "rule": KERNEL,
     "writes": "compat codegen",
     "frontend": "compat ir writes workarounds",
     "fuse": "compat ir analysis writes frontend workarounds",
     "verdicts": f"{KERNEL} rule fuse",
-    "passes": "compat ir analysis codegen writes fuse",
-    "lowering": f"{KERNEL} rule fuse verdicts passes",
+    "lowering": f"{KERNEL} rule fuse verdicts",
     "pipeline": COMPILER,
-    "cuda_runtime": "",
-    "compiler": f"{COMPILER} cuda_runtime callbacks",
-    "decoder": "compat ir codegen writes frontend passes",
+    "compiler": COMPILER,
+    "decoder": "compat ir codegen writes frontend workarounds",
     "mlc": COMPILER,
     "profile": "",
-    "profile.run": "profile nvrtc cuda_runtime",
+    "profile.run": "profile cuda",
     "profile.report": "profile",
     "profile.models": f"{COMPILER} decoder mlc profile",
     "profile.compiling": f"{COMPILER} decoder profile profile.run profile.models",
-    "profile.cli": "profile profile.run profile.report profile.models profile.compiling",
-    "kit": f"{COMPILER} decoder profile profile.run profile.report profile.models "
-    "profile.compiling profile.cli",
+    "benchmark": f"{COMPILER} {PROFILER}",
+    "profile.formats": f"{PROFILER} benchmark",
+    "profile.flow": f"{PROFILER} benchmark",
+    "profile.cli": f"{PROFILER} benchmark profile.formats profile.flow",
+    "kit": f"{COMPILER} decoder {PROFILER} benchmark profile.formats profile.cli",
 }
 ENTRY_POINTS = ("__init__.py", "profile/__init__.py", "profile/__main__.py")
 
@@ -68,7 +70,7 @@ def test_imports_go_one_way():
         if path.relative_to(ROOT).as_posix() in ENTRY_POINTS:
             continue
         module = ".".join(path.relative_to(ROOT.parent).with_suffix("").parts)
-        allowed = {None, part_of(module), *MAY_IMPORT[part_of(module)].split()}
+        allowed = {None, *SHARED, part_of(module), *MAY_IMPORT[part_of(module)].split()}
         for _, names in imports_in(ast.parse(path.read_text()), module):
             ours = [name for name in names if name.startswith("tvm_norm_rule.")]
             wrong += [(module, name) for name in ours if part_of(name) not in allowed]
@@ -76,14 +78,17 @@ def test_imports_go_one_way():
 
 
 def test_no_two_modules_import_each_other():
-    """An import within a function counts. One for a type checker, or of a package, does not."""
+    """An import within a function or for a type checker counts. One of a package does not."""
     paths = [path for path in ROOT.rglob("*.py") if path.name != "__init__.py"]
     imports = {}
     for path in paths:
         module = ".".join(path.relative_to(ROOT.parent).with_suffix("").parts)
         tree = ast.parse(path.read_text())
-        tree.body = [node for node in tree.body if "if TYPE_CHECKING" not in ast.unparse(node)]
         imports[module] = {
             name for source, names in imports_in(tree, module) for name in (source, *names)
         }
     assert set(TopologicalSorter(imports).static_order()) >= set(imports)  # or it raises
+
+
+def test_the_package_imports_nothing_of_unittest():
+    assert not [path for path in ROOT.rglob("*.py") if "unittest" in path.read_text()]

@@ -3,7 +3,6 @@
 import logging
 import subprocess
 import sys
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -250,19 +249,20 @@ def test_a_plan_can_be_given_back_to_the_rule():
         other, TARGET
     )
     with pytest.raises(ValueError, match="48 threads"):
-        NormRule(replace(plan, threads_per_row=48)).apply(spec.func(), TARGET)
+        NormRule(plan.tuned("48x1 early")).apply(spec.func(), TARGET)
 
 
 def test_the_targets_thread_limit_is_kept():
     target = {"kind": "cuda", "arch": "sm_90", "max_num_threads": 256}
-    assert explain(Spec(("n", 16384)).func(), target).threads_per_row == 256
+    assert explain(Spec(("n", 16384)).func(), target).layout.threads_per_row == 256
 
 
 @pytest.mark.parametrize("op", ["rms_norm", "layer_norm"])
 def test_explain_gives_the_plan(op):
     plan = explain(relax_norm(op, (1, "n", 4096)), TARGET)
     assert isinstance(plan, Plan)
-    assert (plan.kind, plan.width, plan.vector, plan.keeps_row) == (op, 4096, 8, True)
+    assert (plan.kind, plan.width, plan.layout.vector) == (op, 4096, 8)
+    assert plan.layout.holding.in_registers
 
 
 def test_in_dlights_list_it_logs_once_and_leaves_its_input_alone(caplog):
@@ -323,7 +323,7 @@ def test_unrolling_is_bounded_where_the_row_needs_no_registers(width):
     x, g = (te.placeholder((4, width), "float32") for _ in range(2))
     func = te.create_prim_func([x, g, g * topi.rsqrt(topi.sum(x * x, -1, keepdims=True))])
     plans = candidate_plans(func, TARGET)
-    assert plans and max(plan.vectors_per_thread * plan.vector for plan in plans) <= 128
+    assert plans and max(p.layout.vectors_per_thread * p.layout.vector for p in plans) <= 128
 
 
 def test_sums_of_two_unrelated_symbolic_widths_are_never_cut_short():

@@ -105,13 +105,6 @@ def test_the_profiler_counts_the_kernels_that_get_pipeline_ships():
     assert "T.pow" not in counted.script()
 
 
-def test_a_stored_refusal_without_a_code_still_opens():
-    built = get_pipeline(TARGET)(relax_module(needs_its_own_step, **KINDS))
-    (name,) = explain_module(built, TARGET)
-    built[name] = built[name].with_attr("tvm_norm_rule.declined", "why: as released")
-    assert explain_module(built, TARGET)[name].reason == "why: as released"
-
-
 def test_a_global_response_norm_is_taken_as_two_kernels(caplog):
     mod = relax_module(grn, **KINDS)
     verdicts = explain_module(mod, TARGET).values()

@@ -1,6 +1,6 @@
 """`python generate.py FOLDER INPUT...` writes the CUDA of each input into the folder.
 
-It needs public names only, so that it works with the package of any commit.
+It runs with the package of either commit, so it keeps to public names where it can.
 """
 
 import json
@@ -14,14 +14,10 @@ import tvm
 from tvm import tirx
 
 import tvm_norm_rule
+from tvm_norm_rule.codegen import workspaces
 
-try:  # so that long rows have the launches that a model gets
-    from tvm_norm_rule.codegen.workspaces import with_split_rows as spread
-except ImportError:
-
-    def spread(func):
-        return func
-
+# It gives long rows the launches that a model gets. Commits have it under either name.
+split = getattr(workspaces, "with_split_rows", None) or workspaces.with_spread_rows
 
 TYPES = r"bool|half\d?|float\d?|double\d?|u?(?:char|short|int|longlong)\d?|u?int\d+_t|_*nv_\w+"
 DECLARATION = re.compile(rf"\b(?:{TYPES})\*? (?:__restrict__ )?(\w+)(?=\[| =|[;,)])")
@@ -67,7 +63,7 @@ def text_of(program, arch, candidates, dependent_launch):
         rule = tvm_norm_rule.NormRule(dependent_launch=dependent_launch)
         schedules = rule.apply(program, target, True) or []
         chosen = schedules if candidates else schedules[:1]
-        return "".join(text_of_function(spread(each.mod["main"]), target) for each in chosen)
+        return "".join(text_of_function(split(each.mod["main"]), target) for each in chosen)
 
     lowered = tvm_norm_rule.get_pipeline(target, dependent_launch=dependent_launch)(program)
     text = ""

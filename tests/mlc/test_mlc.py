@@ -14,7 +14,8 @@ from tvm import relax
 from tvm.relax import op
 from tvm.s_tir import dlight as dl
 
-from tvm_norm_rule import Plan, compat, explain, mlc
+from tvm_norm_rule import compat, explain, mlc
+from tvm_norm_rule.schedule.request import Norms, Request
 
 PASSES = ("FuseAddRMSNorm", "LowBatchGemvSpecialize")
 
@@ -208,7 +209,7 @@ def test_dependent_launch_without_the_rule_is_an_error(stand_in, capsys):
 
 
 def test_an_inner_context_brings_its_own_plan(stand_in, capsys):
-    plan = Plan("rms_norm", 64, 8, threads_per_row=8, rows_per_block=32)
+    plan = Request.of(Norms("rms_norm", 64, False), "8x32 late")
     with mlc.norm_rule(), mlc.norm_rule(plan=plan):
         labels = [found.label for k in stand_in.build(model()) if (found := explain(k, TARGET))]
     assert labels == ["8x32 late"] * 3 + ["4x32 early"]

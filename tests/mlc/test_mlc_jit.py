@@ -74,7 +74,7 @@ args.o.write_text(json.dumps({"opt": args.opt, "plan": plan}))
 }
 ENGINE = """
 from pathlib import Path
-from tvm_norm_rule import Plan
+from tvm_norm_rule.schedule.request import Norms, Request
 from tvm_norm_rule.mlc import norm_rule
 
 def library():
@@ -83,7 +83,7 @@ def library():
 
 with norm_rule():
     print(library())
-    with norm_rule(plan=Plan("rms_norm", 64, 8, threads_per_row=8, rows_per_block=32)):
+    with norm_rule(plan=Request.of(Norms("rms_norm", 64, False), "8x32 late")):
         print(library())
 print(library())
 """

@@ -151,3 +151,10 @@ def test_a_driver_that_is_too_old_is_named_with_the_one_needed(version, words, m
     monkeypatch.setattr(runtime, "_load_runtime", lambda: "a symbol is missing")
     with pytest.raises(ValueError, match=words):
         tvm_norm_rule.compile(model(), "cuda")
+
+
+def test_tvms_own_options_for_nvrtc_hold(monkeypatch):
+    source = 'extern "C" __global__ void k(float* y) { *y = *y * 3.f; }'
+    assert "mul.ftz.f32" in nvrtc.compile_cuda(source, ARCH).ptx
+    monkeypatch.setenv("TVM_CUDA_NVRTC_EXTRA_OPTS", "--ftz=false")
+    assert "mul.f32" in nvrtc.compile_cuda(source, ARCH).ptx

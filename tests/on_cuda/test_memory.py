@@ -68,7 +68,7 @@ def test_a_graph_replays_a_long_row_after_a_larger_one_has_run(pipeline):
 )
 def test_called_by_itself_a_long_norm_allocates_nothing(spec):
     """So two streams share no memory either."""
-    func = scheduled(spec.func(), spread=False)
+    func = scheduled(spec.func(), split=False)
     kernel = Kernel(func)
     before = standin.driver().standin_allocations()
     spec.check(kernel, n=1, w=70000)

@@ -9,7 +9,7 @@ from support.cuda import ARCH, TARGET, Kernel, Model, checked, descriptor, on_gp
 from support.graphs import launches, lower
 from support.norms import Spec, assert_close, relax_module
 from support.programs import WITHOUT_OUR_PACKAGE, run_program
-from tvm import relax
+from tvm import relax, te, tirx
 from tvm.relax import op
 from tvm.s_tir.pipeline import default_s_tir_pipeline
 from tvm.tirx.compilation_pipeline import PIPELINE_MAP
@@ -216,3 +216,34 @@ def test_a_saved_function_keeps_its_checks_in_a_process_without_this_package(tmp
     (tmp_path / "kernel.cubin").write_bytes(Kernel(func).compile().cubin)
     said = run_program(WITHOUT_OUR_PACKAGE + BUILD_AND_RUN_IN_PLACE, tmp_path)
     assert said.startswith("1.0\nTensors #0 and #1 are the same")
+
+
+def row_sums(x):
+    k = te.reduce_axis((0, x.shape[1]))
+    return te.compute(x.shape[:1], lambda i: te.sum(x[i, k] * x[i, k], k))
+
+
+def test_an_output_is_not_an_input_of_which_a_thread_loads_more_than_it_stores():
+    """The first block sums all of a row of x, while the second stores that row's right half."""
+    x, other = te.placeholder((4, 64), name="x"), te.placeholder((4, 64), name="other")
+    of_x, of_other = row_sums(x), row_sums(other)
+
+    def element(i, j):
+        return x[i, j] * tirx.if_then_else(j < 32, te.rsqrt(of_x[i]), te.rsqrt(of_other[i]))
+
+    func = te.create_prim_func([x, other, te.compute((4, 64), element, "y")])
+    assert "`y` could not be written over `x`" in str(explain(func, TARGET))
+
+
+def test_an_output_is_not_an_input_that_is_loaded_behind_a_store_to_the_same_place():
+    """Each half of y comes from the other half of x. Only tensors of one shape keep their order."""
+    rows, x = te.placeholder((4, 32)), te.placeholder((4, 64))
+    sums = row_sums(rows)
+
+    def element(i, half, j):
+        return tirx.if_then_else(half < 1, x[i, 32 + j], x[i, j]) * rows[i, j] * te.rsqrt(sums[i])
+
+    kernel = Kernel(scheduled(te.create_prim_func([rows, x, te.compute((4, 2, 32), element)])))
+    given = on_gpu(np.ones((4, 64), "float32"))
+    with pytest.raises(ValueError, match="Tensors #1 and #2 are the same"):
+        kernel.run(np.ones((4, 32), "float32"), given, given._create_view((4, 2, 32)))

@@ -1,4 +1,4 @@
-"""Long rows, interleaved rows and odd widths: each way of filling the card, and its promises."""
+"""Long rows, interleaved rows and odd widths: each way of filling the GPU, and its promises."""
 
 import random
 import warnings
@@ -10,6 +10,7 @@ from support.cuda import TARGET, Kernel, Model, checked, cuda_target, descriptor
 from support.graphs import launches, lower
 from support.norms import Spec, assert_close
 from support.views import Graph, concat
+from tvm import te, tirx
 
 from on_cuda.test_kinds import group_norm, only_function, quantised, silu
 from tvm_norm_rule import FuseNorms, explain, get_pipeline
@@ -39,7 +40,7 @@ WAYS = [
     quick(
         lambda g: silu(group_norm(g.input(1, 20, 64, 64), 2)), 1, "as it was loaded", name="packed"
     ),
-    quick(lambda g: g.input(3, 100008).norm(True), 2, "on 13 blocks", name="spread"),
+    quick(lambda g: g.input(3, 100008).norm(True), 2, "on 13 blocks", name="split"),
     quick(lambda g: g.input(1, 1100000).norm(True), 3, "in 3 launches", name="merged apart"),
     quick(lambda g: last(g, g.n, 6, 5, 40, groups=4), 1, "10 to a row", name="groups"),
     quick(lambda g: last(g, 1, 40, 41, 160, groups=16), 2, "10 to a row", name="long groups"),
@@ -49,7 +50,7 @@ WAYS = [
         lambda g: g.input(g.n, 768, 7, 7).standard([1], True) * g.input(768, 1, 1),
         1,
         "8 to a row",
-        name="picture",
+        name="feature map",
     ),
     quick(lambda g: g.input(g.n, 1001).norm(True), 1, "through shared memory", name="odd"),
     slow(lambda g: g.input(2, 6, 6, 96).standard([1, 2], True), 1, "rows", name="short instances"),
@@ -112,7 +113,7 @@ def test_each_way_compiles_elsewhere_without_spills(build, count, words, arch):
         ((3, 768, 49), [1]),
         ((5, 1001), [1]),
     ],
-    ids=["spread", "groups", "instances", "picture", "odd"],
+    ids=["split", "groups", "instances", "feature map", "odd"],
 )
 def test_each_way_in_other_types(shape, axes, dtype):
     graph = Graph(lambda g: g.input(*shape).standard(axes, centre=True), dtype)
@@ -165,13 +166,13 @@ def test_few_long_rows_get_a_block_for_each_slice_and_many_one_launch(small_card
 @pytest.mark.parametrize(
     ("shape", "axes"),
     [((2, 100000), [1]), ((1, 5000, 8), [1]), ((1, 6000, 4, 4), [1, 3])],
-    ids=["along", "across", "strands"],
+    ids=["contiguous", "strided", "interleaved"],
 )
 def test_two_reads_are_as_accurate_as_three(shape, axes, outlier):
     data = np.random.default_rng(0).normal(5000, 1, shape)
     data[:, 0] += outlier
     graph = Graph(lambda g: g.input(*shape, data=data).standard(axes, centre=True), "float32")
-    assert explain(only_function(graph), TARGET).slice_width
+    assert explain(only_function(graph), TARGET).is_sliced
     (got,) = Model(graph.mod).run(*graph.arguments)
     # A float32 mean of 5000 is only known to 5e-4, which shifts the row. Its spread must be exact.
     want = graph.outputs[0].data
@@ -263,3 +264,27 @@ def test_a_rows_bits_do_not_depend_on_its_batch(seed, small_card):
         return result.take(range(sizes[0]), axis if result.shape == own.shape else 1).tobytes()
 
     assert len(set(map(bits, sizes))) == 1
+
+
+def test_a_long_row_is_not_sliced_if_its_statistic_reads_what_only_some_rows_have():
+    """A merge computes the statistics of every row, and would read a third gain."""
+    x, gains = te.placeholder((3, 50000)), te.placeholder((2,))
+    k = te.reduce_axis((0, 50000))
+    squares = te.compute((3,), lambda i: te.sum(x[i, k] * x[i, k], k))
+
+    def element(i, j):
+        rstd = te.rsqrt(squares[i])
+        return tirx.if_then_else(i * i < 4, x[i, j] * (rstd * gains[i]), x[i, j] * rstd)
+
+    func = te.create_prim_func([x, gains, te.compute(x.shape, element)])
+    rows = np.random.default_rng(0).normal(size=(3, 50000)).astype("float32")
+    y = np.zeros_like(rows)
+    Kernel(scheduled(func)).run(rows, np.array([2, 3], "float32"), y)
+    assert_close(
+        y, rows / np.linalg.norm(rows, axis=1, keepdims=True) * [[2], [3], [1]], "float32", steps=8
+    )
+
+
+def test_an_odd_row_that_is_joined_from_two_tensors_is_not_staged():
+    """The copy to shared memory has no guard, and would read past the end of each."""
+    Graph(lambda g: concat([g.input(3, 1001), g.input(3, 1000)], 1).norm()).check()

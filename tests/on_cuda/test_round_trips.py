@@ -55,9 +55,10 @@ def test_one_trip_with_no_spill_and_enough_rows_in_flight(form, width):
     spec = Spec(("n", width), **FORMS[form])
     func = scheduled(spec.func(), H100)
     code, plan = Kernel(func, H100).compile(), explain(func, H100)
-    rows = resident_blocks(plan.threads, code.counts.registers) * plan.rows_per_block
+    layout = plan.layout
+    rows = resident_blocks(layout.threads, code.counts.registers) * layout.rows_per_block
     assert (code.round_trips, code.counts.spill_bytes) == (1, 0)
-    is_ragged = plan.threads_per_row * plan.vectors_per_thread * plan.vector > width
+    is_ragged = layout.columns_per_slot * layout.vectors_per_thread > width
     assert rows * width * 2 * (1 + spec.residual) >= (32 if is_ragged else 40) << 10
 
 
@@ -65,7 +66,7 @@ def test_one_trip_with_no_spill_and_enough_rows_in_flight(form, width):
 @pytest.mark.slow
 def test_every_multiple_of_128_loads_its_weights_with_the_row(form):
     plans = [explain(Spec(("n", w), **FORMS[form]).func(), H100) for w in range(128, 8193, 128)]
-    assert [plan.width for plan in plans if not plan.preloads] == []
+    assert [plan.width for plan in plans if "early" not in plan.label] == []
 
 
 @pytest.mark.parametrize("width", [1001, pytest.param(4095, marks=pytest.mark.slow)])

@@ -135,8 +135,8 @@ def test_an_add_and_norm_updates_both_its_inputs_in_the_norms_kernels(shape):
         pytest.param((1, 40000, 8), 1, marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.parametrize("spread", [False, True])
-def test_a_layer_norm_that_overwrites_its_input(shape, axis, spread):
+@pytest.mark.parametrize("split", [False, True])
+def test_a_layer_norm_that_overwrites_its_input(shape, axis, split):
     def build(x):
         centred = x - op.mean(x, [axis], True)
         variance = op.mean(centred * centred, [axis], True)
@@ -144,7 +144,7 @@ def test_a_layer_norm_that_overwrites_its_input(shape, axis, spread):
         return relax.Tuple([])
 
     mod = FuseNorms()(writing_module(build, x=(shape, "float32")))
-    kernel = Kernel(scheduled(mod["fused_layer_norm"], spread=spread))
+    kernel = Kernel(scheduled(mod["fused_layer_norm"], split=split))
     for sizes in [(3, 77), (1, 70000)] if "w" in shape else [shape]:
         x = np.random.default_rng(0).normal(0.3, 1, sizes).astype("float32")
         want = normed(x - x.mean(axis, float, keepdims=True), axis)

@@ -44,7 +44,7 @@ def test_the_measured_tables_have_the_columns_and_fit_a_terminal(tmp_path, capsy
         assert [
             word.strip() for word in lines[lines.index(phase) + 1].split("  ") if word
         ] == headings
-    assert "Prefill: grids and shapes" in lines and max(map(len, lines)) <= 100
+    assert "Prefill: grids" in lines and max(map(len, lines)) <= 100
     assert "Time: stock" in lines[lines.index("A step, stock against ours") + 1]
     assert plot.read_bytes().startswith(b"\x89PNG")
 

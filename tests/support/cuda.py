@@ -45,11 +45,11 @@ def descriptor(tensor):
     return (ctypes.c_uint64 * 6).from_address(tensor.__chandle__() + 24)
 
 
-def scheduled(func, target=TARGET, spread=True, **options):
-    """With `spread`, long rows get the launches that they have in a model."""
+def scheduled(func, target=TARGET, split=True, **options):
+    """With `split`, long rows get the launches that they have in a model."""
     schedule = NormRule(**options).apply(func, target, False)
     assert schedule is not None, "the rule declined"
-    return with_split_rows(schedule.mod["main"]) if spread else schedule.mod["main"]
+    return with_split_rows(schedule.mod["main"]) if split else schedule.mod["main"]
 
 
 class Kernel:

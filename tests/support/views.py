@@ -193,12 +193,17 @@ def random_view(x, rng, keep_last=False):
 _OF_LONG = ["slice", "slice", "split", "take", "roll", "flip", "repeat"]
 
 
+_LONG_ROW = 41480  # no block's registers hold it, and its last slice is short
+_WIDTHS = [8, 24, 64, 320, 7, 77, 1001, _LONG_ROW]
+
+
 def random_block(graph, rng):
     """Views on both sides of one norm or two, and further outputs from along the way."""
     batch = rng.choice([graph.n, 2, 1])
-    x = graph.input(
-        batch, rng.choice([2, 4, 6]), rng.choice([1, 3, 4]), rng.choice([8, 24, 64, 320])
-    )
+    width = rng.choice(_WIDTHS)
+    # A long row comes with few others, so that the stand-in stays quick.
+    rows = [2, 1] if width == _LONG_ROW else [rng.choice([2, 4, 6]), rng.choice([1, 3, 4])]
+    x = graph.input(batch, *rows, width)
     passed = []
     for _ in range(rng.choice([1, 1, 2])):
         for is_norm_next in (True, False):

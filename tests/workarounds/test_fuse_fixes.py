@@ -5,6 +5,7 @@ import pytest
 from support.cuda import Kernel, Model, scheduled
 from support.graphs import launches, lower, random_arguments, run
 from support.norms import Spec, assert_close, relax_module
+from tvm import relax
 from tvm.relax import op
 
 from tvm_norm_rule import FuseNorms
@@ -67,3 +68,50 @@ def test_a_float16_mean_divides_before_it_rounds(build, centre, shape, axis):
     (got,) = Model(relax_module(lambda x: build(x, [axis]), x=(shape, "float16"))).run(x)
     d = x.astype(float) - centre * x.astype(float).mean(axis, keepdims=True)
     assert_close(got, d / np.sqrt(np.mean(d * d, axis, keepdims=True)), "float16", steps=3)
+
+
+def with_weights(norm, shape, dtype, weight):
+    return relax_module(norm, x=(shape, dtype), w=(weight, dtype), b=(weight, dtype))
+
+
+UNBUILDABLE = {
+    "layer_norm in bfloat16": (
+        lambda *a: op.nn.layer_norm(*a, [-1]),
+        "bfloat16",
+        "only support float32",
+    ),
+    "layer_norm in float64": (
+        lambda *a: op.nn.layer_norm(*a, [-1]),
+        "float64",
+        "only support float32",
+    ),
+    "rms_norm over all axes": (
+        lambda x, w, _: op.nn.rms_norm(x, w, [0]),
+        "float32",
+        "dimension mismatch",
+    ),
+    "power in bfloat16": (lambda x, w, _: op.power(x, w), "bfloat16", "only applies to float"),
+    "one-sided clip in bfloat16": (lambda x, *_: op.clip(x, 0.0, np.inf), "bfloat16", "inff"),
+}
+
+
+@pytest.mark.parametrize(("build", "dtype", "error"), UNBUILDABLE.values(), ids=UNBUILDABLE)
+def test_tvm_still_cannot_build_it(build, dtype, error):
+    mod = with_weights(build, (H,), dtype, (H,))
+    Model(mod)
+    with pytest.raises(Exception, match=error):
+        Model(mod, relax.get_default_pipeline)
+
+
+def test_tvm_still_cancels_in_a_group_norms_variance():
+    mod = with_weights(lambda *a: op.nn.group_norm(*a, 1, 1, [2]), (1, 1, 4), "float32", (1,))
+    x = np.arange(80000, 80004, dtype="float32").reshape(1, 1, 4)
+    arguments = x, np.ones(1, "float32"), np.zeros(1, "float32")
+    want = (x - x.mean()) / x.std()
+    np.testing.assert_allclose(Model(mod).run(*arguments)[0], want, atol=1e-4)
+    assert not np.allclose(run(lower(mod), *arguments)[0], want, atol=0.1)
+
+
+def test_tvm_still_rounds_a_float16_sum_before_it_divides():
+    mod = relax_module(lambda x: op.mean(x, [-1]), x=((4096,), "float16"))
+    assert run(lower(mod), np.full(4096, 20, "float16"))[0] != 20

@@ -315,3 +315,15 @@ def test_no_kernel_of_a_step_copies_a_weight(torch):
         computed.add(call.uses[-1])
     (got,) = Model(mod).run(x.numpy(), *(weight.numpy() for weight in weights["main"]))
     np.testing.assert_allclose(got, module(x).numpy(), atol=2e-3)
+
+
+def test_a_slice_up_to_another_tensors_length_is_cut_short(torch):
+    """PyTorch gives it the length min(n, m), so it proves nothing about the bound."""
+    module = type(
+        "Module", (torch.nn.Module,), {"forward": lambda _, x, y: x[:, : y.shape[0]] + 1}
+    )()
+    shapes = {1: torch.export.Dim.DYNAMIC}, {0: torch.export.Dim.DYNAMIC}
+    program = torch.export.export(module, (torch.ones(2, 8), torch.ones(5)), dynamic_shapes=shapes)
+    model, x = Model(from_exported_program(program)), torch.randn(2, 6)
+    for y in (torch.ones(4), torch.ones(9)):
+        np.testing.assert_array_equal(model.run(x.numpy(), y.numpy())[0], module(x, y), strict=True)

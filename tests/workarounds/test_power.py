@@ -63,3 +63,9 @@ def test_a_hand_scheduled_kernel_keeps_only_the_powers_of_a_scalar_parameter():
         return with_safe_powers(func).same_as(func)
 
     assert is_kept(lambda _: theta) and not is_kept(lambda i: x[i])
+
+
+def test_tvm_still_gives_nan_for_a_negative_base():
+    mod = relax_module(op.power, x=((1,), "float32"), y=((1,), "float32"))
+    model = Model(mod, relax.get_default_pipeline)
+    assert np.isnan(model.run(np.array([-2], "float32"), np.array([3], "float32"))[0])

@@ -15,8 +15,8 @@ from ..compat import Buffer, Expr
 from ..ir.graph import Access
 from ..ir.guards import ALWAYS
 from ..ir.index import ZERO, axis
+from ..schedule.accesses import MAX_VECTOR
 from ..schedule.odd_width import is_weight, staged_accesses, staged_size
-from ..schedule.tiling import MAX_VECTOR
 from . import intrinsics
 from .indices import IndexWriter
 from .pieces import Piece

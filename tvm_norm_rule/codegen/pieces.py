@@ -11,8 +11,8 @@ from ..compat import Buffer
 from ..ir.graph import Access
 from ..ir.guards import Guard, specialised
 from ..ir.index import Axis, Index
+from ..schedule.accesses import ACCESS_BYTES, MAX_VECTOR
 from ..schedule.device import Device
-from ..schedule.tiling import ACCESS_BYTES, MAX_VECTOR
 
 # TVM's conversions compile with no more lanes of an emulated bfloat16, and with no vector of fp8.
 _MOST_EMULATED_LANES = 4

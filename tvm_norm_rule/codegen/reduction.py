@@ -9,8 +9,7 @@ from tvm.s_tir.dlight.base import get_bytes
 from ..compat import Buffer, Expr, Op, dtype_of
 from ..ir.graph import Reducer
 from ..schedule.device import Device
-from ..schedule.layout import Holding, Layout
-from ..schedule.threads import round_down
+from ..schedule.layout import Holding, Layout, round_down
 from . import intrinsics
 from .tile import Tile
 from .tir import Stmts, assign, barrier, when

@@ -5,9 +5,12 @@ from typing import Any
 
 import tvm
 
+from ..progress import working_on
+
 logger = logging.getLogger("tvm_norm_rule")
 
 
+@working_on("exporting the decoder")
 def from_transformers(
     checkpoint: Any, context: int
 ) -> tuple[tvm.IRModule, dict[str, tvm.runtime.Tensor]]:

@@ -10,6 +10,7 @@ import tvm
 from tvm import relax
 
 from .. import compat
+from ..progress import working_on
 from ..workarounds.imported import finish_import
 from . import onnx_fused, onnx_norms
 from .limits import naming, no_converter
@@ -36,6 +37,7 @@ _WHOLE_NORMS = {
 _HELPERS = ("_knows", "_converted", "_value_of")
 
 
+@working_on("importing")
 def from_onnx(
     model: Any,
     shape_dict: dict[str, list] | None = None,
@@ -55,7 +57,7 @@ def from_onnx(
     try:
         onnx.checker.check_model(model)
     except Exception as error:  # as in TVM: it refuses much that imports well
-        warnings.warn(str(error), stacklevel=2)
+        warnings.warn(str(error), stacklevel=3)
     stated = next((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), 1)
     importer = _importer_class()(shape_dict, dtype_dict, keep_params_in_input, sanitize_input_names)
     return finish_import(importer.from_onnx(model.graph, stated if opset is None else opset))

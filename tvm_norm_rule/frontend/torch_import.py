@@ -8,12 +8,14 @@ import tvm
 from tvm import relax
 
 from .. import compat
+from ..progress import working_on
 from ..workarounds.imported import finish_import
 from ..writes.order import keep_writes
 from ..writes.overlaps import WRITTEN_ATTRIBUTE
 from . import torch_norms, torch_writes
 
 
+@working_on("importing")
 def from_exported_program(
     exported_program: Any,
     *,

@@ -7,6 +7,7 @@ from functools import partial
 import tvm
 from tvm import relax
 
+from ..compat import WHOLE_NORMS
 from ..frontend.whole_norms import inline_whole_norms
 from ..ir.refusal import Cause, Refusal
 from .blocks import arrange_blocks, isolate_writes
@@ -16,7 +17,7 @@ from .left_norms import LeftNorm
 from .outline import Outliner
 from .prepare import fix_operators, has_whole_norm, simplify
 from .regions import Regions
-from .seeds import WHOLE_NORMS, Seed, find_seeds, may_hold_norms
+from .seeds import Seed, find_seeds, may_hold_norms
 from .stock import StockFusion, map_dataflow_blocks
 
 logger = logging.getLogger("tvm_norm_rule")

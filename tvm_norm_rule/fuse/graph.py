@@ -7,18 +7,17 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from graphlib import TopologicalSorter
 
-import tvm_ffi
 from tvm import relax, tirx
 from tvm.s_tir.dlight.base import get_bytes
 
 from .. import compat
 from ..analysis.indices import Sizes
 from ..compat import BROADCAST, OPAQUE, TIR_CALLS, op_name
+from ..ir.shapes import Shape, shape_of
 from ..writes.kernels import assigned_shape, is_assignment
 from ..writes.order import written_by
 from .stock import StockFusion
 
-Shape = tuple[object, ...]  # an int for a static extent, and equal keys for equal symbolic ones
 RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten")
 # Each element of their result is one of an operand's.
 _VIEWS = (
@@ -150,26 +149,12 @@ def arguments(value: relax.Expr) -> list[relax.Expr]:
     return [a for arg in args for a in (arg.fields if isinstance(arg, relax.Tuple) else [arg])]
 
 
-def shape_of(expr: relax.Expr) -> Shape | None:
-    kind = compat.type_of(expr)
-    shape = kind.shape if isinstance(kind, compat.TensorType) else None
-    if not isinstance(shape, relax.ShapeExpr):
-        return None
-    return tuple(extent_key(extent) for extent in shape.values)
-
-
 def bytes_of(expr: relax.Expr, most_elements: int) -> int:
     """Return the size of a tensor, for ranking only. Anything else has none."""
     if shape_of(expr) is None:
         return 0
     elements = min(_size_of(compat.type_of(expr), Sizes([])), most_elements)
     return int(elements * get_bytes(compat.tensor_dtype(expr)))
-
-
-def extent_key(extent: compat.Expr) -> object:
-    if not isinstance(extent, (tirx.IntImm, tirx.Var)):  # operators differ on `1 + n` and `n + 1`
-        extent = compat.Analyzer().simplify(extent)
-    return int(extent) if isinstance(extent, tirx.IntImm) else tvm_ffi.StructuralKey(extent)
 
 
 def read_graph(block: relax.DataflowBlock, stock: StockFusion) -> list[Node]:

@@ -13,7 +13,9 @@ from ..analysis.match import match
 from ..compat import op_name
 from ..ir.norm import KIND_ATTRIBUTE, UNALIASED_ATTRIBUTE
 from ..ir.refusal import Cause, Refusal
-from .graph import Node, Region, shape_of
+from ..ir.shapes import shape_of
+from ..workarounds.noise import legalize_quietly
+from .graph import Node, Region
 
 # LegalizeOps writes a scalar operand of these into the TIR. Any other constant is an argument.
 _TAKE_SCALARS = ("add", "subtract", "multiply", "divide", "power", "maximum", "minimum")
@@ -164,7 +166,7 @@ def _fused(mod: tvm.IRModule) -> tvm.IRModule:
             for p, k in zip(params, kinds)
         ]
         builder.emit_func_output(relax.Call(name, args))
-    return relax.transform.FuseTIR()(relax.transform.LegalizeOps()(builder.get()))
+    return relax.transform.FuseTIR()(legalize_quietly()(builder.get()))
 
 
 def _group(region: Region, source: tvm.IRModule) -> _Group:

@@ -13,10 +13,11 @@ import tvm
 from tvm import relax
 
 from .. import compat
-from .graph import Node, Region, Shape, shape_of, without_units
+from ..compat import WHOLE_NORMS
+from ..ir.shapes import Shape, shape_of
+from .graph import Node, Region, without_units
 from .stock import ops_in
 
-WHOLE_NORMS = ("nn.rms_norm", "nn.layer_norm")
 _ROOTS = ("sqrt", "rsqrt", "power", "std")
 _REDUCTIONS = ("mean", "sum", "variance", "std")
 # Longer than any chain from a sum to the scaling in a real norm. It bounds the search.

@@ -7,6 +7,7 @@ from tvm import relax
 
 from .. import compat
 from ..compat import OPAQUE, TIR_CALLS, op_name
+from ..workarounds.noise import legalize_quietly
 
 
 def ops_in(func: relax.Function) -> set[str]:
@@ -38,7 +39,7 @@ class StockFusion:
         self._prefix = "tag"
         while any(name.name_hint.startswith(self._prefix) for name in mod.functions):
             self._prefix += "_"
-        legal = relax.transform.LegalizeOps()(self._with_tagged_variables(mod))
+        legal = legalize_quietly()(self._with_tagged_variables(mod))
         legal = relax.transform.AnnotateTIROpPattern()(legal)
         for name, func in legal.functions_items():
             if isinstance(func, relax.Function):

@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ..compat import Expr
-    from .graph import Value
 
 # The name of the axis that runs along a row.
 COLUMN = "column"
@@ -110,11 +109,11 @@ class Size(Atom):
 class Lookup(Atom):
     """An integer that comes from device memory, such as a token's number."""
 
-    value: "Value"
+    value: Any  # of the graph, which is built on indices
 
     @cached_property
     def axes(self) -> frozenset[Axis]:
-        return self.value.axes
+        return frozenset(self.value.axes)
 
 
 class Division(Atom):
@@ -312,7 +311,7 @@ class Index:
         return tuple(dict.fromkeys(inner + own))
 
     @property
-    def lookups(self) -> tuple["Value", ...]:
+    def lookups(self) -> tuple[Any, ...]:
         """The values that it needs from device memory."""
         return tuple(atom.value for atom in self.atoms if isinstance(atom, Lookup))
 

@@ -10,7 +10,7 @@ import importlib
 import importlib.util
 import runpy
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -18,11 +18,11 @@ import tvm
 
 from .errors import MOVED, MlcError
 from .hook import with_rule
-from .jit import inherited_plans, just_in_time
+from .jit import inherited_requests, just_in_time
 from .settings import FLAG, Settings, split_arguments
 
 if TYPE_CHECKING:
-    from ..schedule.plan import Plan
+    from ..schedule.plan import Asked
 
 __all__ = ["MlcError", "main", "norm_rule"]
 
@@ -32,9 +32,7 @@ _JUST_IN_TIME_COMMANDS = ("chat", "serve", "calibrate")
 
 
 @contextmanager
-def norm_rule(
-    *, plan: "Plan | Iterable[Plan] | None" = None, dependent_launch: bool = False
-) -> Iterator[None]:
+def norm_rule(*, plan: "Asked" = None, dependent_launch: bool = False) -> Iterator[None]:
     """Have mlc-llm's CUDA builds within it use the rule, and print a line for each at the end.
 
     That includes the library that an `MLCEngine` compiles on first use. The options are those of
@@ -55,7 +53,7 @@ def norm_rule(
     hooked.norm_rule = original, reports  # type: ignore[attr-defined]
     pipelines[PIPELINE] = hooked
     try:
-        with just_in_time(Settings(True, dependent_launch, rule.plans), reports.append):
+        with just_in_time(Settings(True, dependent_launch, rule.requests), reports.append):
             yield
     finally:
         pipelines[PIPELINE] = outer
@@ -117,7 +115,7 @@ def _run_command(argv: list[str]) -> None:
         if builds_just_in_time:  # also without the flag, which `--overrides` may still give
             hooks.enter_context(just_in_time(settings, _print_report, their_opt))
         elif settings.enabled:
-            plans = inherited_plans()
+            plans = inherited_requests()
             hooks.enter_context(norm_rule(plan=plans, dependent_launch=settings.dependent_launch))
         _run_mlc_llm()
 

@@ -58,7 +58,7 @@ def _hook(
     if rule.dependent_launch:
         lack = dependent_launch_lack(target) or _older_arch()
         launch = f"; launched as usual, as {lack}" if lack else "; dependent launch on"
-        rule = NormRule(rule.plans) if lack else rule
+        rule = NormRule(rule.requests) if lack else rule
     return inserting_passes(target, rule, seen, lambda found: report(_summary(found) + launch))
 
 

@@ -21,7 +21,7 @@ from .errors import MOVED, MlcError
 from .settings import DEPENDENT_FLAG, FLAG, Settings, split_opt
 
 if TYPE_CHECKING:
-    from ..schedule.plan import Plan
+    from ..schedule.request import Request
 
 _MODULE = "mlc_llm.interface.jit"
 _PLANS_VARIABLE = "TVM_NORM_RULE_JIT_PLANS"  # takes them to the other process
@@ -56,11 +56,11 @@ def just_in_time(
         yield
 
 
-def inherited_plans() -> tuple["Plan", ...]:
-    """Return the plans of the process that has started this build, if one has."""
-    from ..schedule.plan import Plan
+def inherited_requests() -> tuple["Request", ...]:
+    """Return the requests of the process that has started this build, if one has."""
+    from ..schedule.request import Request
 
-    return tuple(map(Plan.from_json, json.loads(os.environ.get(_PLANS_VARIABLE, "[]"))))
+    return tuple(map(Request.from_json, json.loads(os.environ.get(_PLANS_VARIABLE, "[]"))))
 
 
 @contextmanager
@@ -72,7 +72,7 @@ def _building_with_rule(module: ModuleType, settings: Settings) -> Iterator[None
     if not (hasattr(module, "OptimizationFlags") and hasattr(module, "subprocess")):
         raise MlcError(f"{MOVED}: its just-in-time build has changed")
     stock_flags = module.OptimizationFlags
-    plans = json.dumps([plan.to_json() for plan in settings.plans])
+    plans = json.dumps([request.to_json() for request in settings.requests])
     ours = f"{FLAG}=1;{DEPENDENT_FLAG}={int(settings.dependent_launch)}"
     key = f";{FLAG}_key={_digest(plans)}"
     asked: list[str] = []

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from .errors import MlcError
 
 if TYPE_CHECKING:
-    from ..schedule.plan import Plan
+    from ..schedule.request import Request
 
 FLAG = "norm_rule"
 DEPENDENT_FLAG = "norm_dependent_launch"
@@ -18,7 +18,7 @@ _FIELD_OF = {FLAG: "enabled", DEPENDENT_FLAG: "dependent_launch"}
 class Settings:
     enabled: bool = False
     dependent_launch: bool = False
-    plans: tuple["Plan", ...] = ()
+    requests: tuple["Request", ...] = ()
 
     def check(self) -> None:
         if self.dependent_launch and not self.enabled:

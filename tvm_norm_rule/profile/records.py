@@ -78,7 +78,7 @@ class Variant:
     name: str
     steps: list[Invocation] = field(default_factory=list)
     arguments: list[Argument] | None = None  # if not the kernel's own
-    code: dict[str, int] | None = None  # nvrtc.CodeCounts, and round_trips where those are known
+    code: dict[str, int] | None = None  # cubin.CodeCounts, and round_trips where those are known
     timing: Timing | None = None
     error: str | None = None  # it failed
     absent: str | None = None  # why a peer does not cover this case

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ..ir.index import ONE, Index, Size, Substitution, axis, predicate
 from ..ir.norm import Part
 from ..ir.values import Copier
-from .tiling import full_vector, is_contiguous
+from .accesses import full_vector, is_contiguous
 
 # A symbolic size gets kernels for being a multiple of each, and others for any other value.
 SYMBOLIC_MULTIPLES = (8, 4)

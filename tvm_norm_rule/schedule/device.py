@@ -9,13 +9,15 @@ from tvm.target import Target
 _NATIVE_FROM = {"bfloat16": 80, "float8_e4m3fn": 89, "float8_e5m2": 89}
 _FIRST_WITH_ASYNC_COPIES = 80
 _FIRST_WITH_DEPENDENT_LAUNCH = 90
-# Turing holds the fewest threads on a multiprocessor. From Ampere on, the GeForce cards do.
+# Turing holds the fewest threads on an SM. From Ampere on, the GeForce GPUs do.
 _RESIDENT_THREADS_OF_TURING = 1024
 _RESIDENT_THREADS_FROM_AMPERE = 1536
 _AMPERE = 80
 _MOST_THREADS_IN_BLOCK = 1024
-# Of the largest card from each architecture on: V100, Quadro RTX 8000, A100, A40, L40, H100, B200
-# and RTX PRO 6000. A target does not say which card it is, and no result depends on it.
+# Leaves each thread 128 registers. 1024 threads would get 64, too few beside the spare ones.
+_MOST_USEFUL_THREADS = 512
+# Of the largest GPU from each architecture on: V100, Quadro RTX 8000, A100, A40, L40, H100, B200
+# and RTX PRO 6000. A target does not say which GPU it is, and no result depends on it.
 _MULTIPROCESSORS = {0: 80, 75: 72, 80: 108, 86: 84, 89: 142, 90: 132, 100: 148, 120: 188}
 
 
@@ -24,11 +26,21 @@ class Device:
     warp: int
     max_threads: int  # in a block
     emulated_types: frozenset[str]
-    resident_threads: int  # that a multiprocessor holds at least
+    resident_threads: int  # that an SM holds at least
     copies_to_shared: bool  # it has cp.async
     has_dependent_launch: bool
     has_maximum_with_nan: bool  # it has max.NaN and min.NaN
     multiprocessors: int
+
+    @property
+    def most_threads(self) -> int:
+        """The largest block that the rule makes."""
+        return min(_MOST_USEFUL_THREADS, self.max_threads // self.warp * self.warp)
+
+    @property
+    def thread_counts(self) -> list[int]:
+        """The counts that shuffles can reduce: a power of two within a warp, or whole warps."""
+        return [1, 2, 4, 8, 16, *range(self.warp, self.most_threads + 1, self.warp)]
 
     @staticmethod
     def of(target: Target) -> "Device":

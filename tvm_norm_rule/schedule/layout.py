@@ -6,10 +6,10 @@ from enum import Enum, auto
 from ..ir.index import Axis, Index
 from ..ir.norm import ColumnGroups, Part
 
-# Rows of a warp or less share a block, as a multiprocessor holds only so many blocks.
+# Rows of a warp or less share a block, as an SM holds only so many blocks.
 BLOCK_THREADS = 128
 # Several loads in flight for each thread hide latency, and share the cost of the reduction.
-# More than 4 hold so many registers that fewer rows fit on a multiprocessor.
+# More than 4 hold so many registers that fewer rows fit on an SM.
 VECTORS_PER_THREAD = 4
 
 
@@ -33,7 +33,7 @@ class Holding(Enum):
 
 
 @dataclass(frozen=True)
-class Request:
+class Choices:
     """All that can be tuned. None leaves the choice to the scheduler."""
 
     threads_per_row: int | None = None
@@ -50,19 +50,19 @@ class Layout:
     Thread t of a row takes the vectors t, t + threads_per_row, and so on. Nothing that fixes the
     order of summation depends on the number of rows.
 
-    Where rows are cut into strands, `threads_per_row` and `rows_per_thread` count for column_groups.
+    Where a row is cut into column groups, `threads_per_row` and `rows_per_thread` count for those.
     """
 
     width: int | None  # None if it is known only at run time
     vector: int  # neighbouring elements of a row that a thread handles together
     threads_per_row: int
     rows_per_block: int
-    is_strided: bool  # neighbouring threads take neighbouring rows, as for channels first
-    rows_per_thread: int
-    streams: bool  # the cache is told that the rows will not be needed again
+    streams: bool = False  # the cache is told that the rows will not be needed again
+    is_strided: bool = False  # neighbouring threads take neighbouring rows, as for channels first
+    rows_per_thread: int = 1
     holding: Holding = Holding.REREAD
     vectors_per_thread: int = VECTORS_PER_THREAD  # held in registers at one time
-    # The compiler must leave registers for so many blocks on a multiprocessor. With 1 it may use
+    # The compiler must leave registers for so many blocks on an SM. With 1 it may use
     # all that it likes. With None it picks a limit itself, and may reorder loads to meet that.
     resident_blocks: int | None = 1
     column_groups: ColumnGroups = field(default_factory=ColumnGroups)
@@ -70,7 +70,7 @@ class Layout:
     # threads, and sums in their order.
     accumulators: int = 1
     least_width: int = 0  # that a symbolic width has, so that the first vectors need no guard
-    relays: bool = False  # the rows pass through shared memory, as they start between vectors
+    stages_odd_rows: bool = False  # through shared memory, as they start between vectors
 
     @property
     def threads(self) -> int:
@@ -94,3 +94,13 @@ class Layout:
     def point_in(self, part: Part) -> dict[Axis, Index]:
         """Return each of the part's axes in terms of threads, their vectors and their elements."""
         return part.tiled(self.rows_per_thread, self.vector, self.column_groups, self.side_by_side)
+
+
+def round_down(number: int) -> int:
+    """Round down to a power of two."""
+    return 1 << (number.bit_length() - 1)
+
+
+def round_up(number: int) -> int:
+    """Round up to a power of two."""
+    return round_down(2 * number - 1)

@@ -1,4 +1,4 @@
-"""Chooses what a thread holds in registers, against how many rows fit on a multiprocessor."""
+"""Chooses what a thread holds in registers, against how many rows fit on an SM."""
 
 import math
 from dataclasses import replace
@@ -10,12 +10,12 @@ from ..ir.graph import Call, Load, Value, is_operation
 from ..ir.index import Axis, Size
 from ..ir.norm import COLUMN_IN_VECTOR, Part
 from ..ir.phases import Phase, loads_of, split_into_phases
+from .accesses import full_vector
 from .device import Device
 from .layout import VECTORS_PER_THREAD, Holding, Layout
 from .staging import can_stage
-from .tiling import full_vector
 
-# A multiprocessor's registers are in four files. A warp takes eights of them, all from one file.
+# An SM's registers are in four files. A warp takes eights of them, all from one file.
 REGISTERS_PER_SM = 65536
 REGISTER_FILES = 4
 REGISTER_GRANULE = 8
@@ -44,7 +44,7 @@ _PLAIN_OPS = (Op.CAST, Op.ADD, Op.SUB, Op.MUL, Op.DIV)
 ALWAYS_EARLY_WIDTH = 4096
 # Up to here the least bytes in flight must be likely. Beyond, the wanted ones must be certain.
 LIKELY_EARLY_WIDTH = 8192
-# Of rows, on one multiprocessor. An H100 needs about 30 KB on their way to reach its bandwidth.
+# Of rows, on one SM. An H100 needs about 30 KB on their way to reach its bandwidth.
 LEAST_BYTES_IN_FLIGHT = 36 << 10
 LEAST_BYTES_OF_PLAIN_ROWS = 32 << 10  # less margin, as their registers are known
 WANTED_BYTES_IN_FLIGHT = 40 << 10
@@ -64,7 +64,7 @@ def early_loads(phases: list[Phase], holding: Holding) -> list[Load]:
 
 
 def resident_blocks(threads: int, registers: int) -> int:
-    """Return how many such blocks the registers of a multiprocessor allow."""
+    """Return how many such blocks the registers of an SM allow."""
     of_a_warp = WARP_THREADS * REGISTER_GRANULE * math.ceil(registers / REGISTER_GRANULE)
     warps = REGISTERS_PER_SM // REGISTER_FILES // of_a_warp * REGISTER_FILES
     return warps // math.ceil(threads / WARP_THREADS)
@@ -114,14 +114,14 @@ def hold_row(
 
 
 def _most_registers(threads: int) -> int:
-    """Return the registers that a thread may have if its block is to fit on a multiprocessor."""
+    """Return the registers that a thread may have if its block is to fit on an SM."""
     warps_in_file = math.ceil(threads / (WARP_THREADS * REGISTER_FILES))
     registers = REGISTERS_PER_SM // REGISTER_FILES // (warps_in_file * WARP_THREADS)
     return min(registers // REGISTER_GRANULE * REGISTER_GRANULE, REGISTERS_PER_THREAD)
 
 
 class _Occupancy:
-    """How many blocks fit on a multiprocessor if they load their weights early."""
+    """How many blocks fit on an SM if they load their weights early."""
 
     def __init__(self, part: Part, early: Layout, capacity: int, device: Device) -> None:
         self._capacity = capacity

@@ -8,13 +8,13 @@ from ..ir.graph import Load
 from ..ir.guards import ALWAYS, load_guards
 from ..ir.norm import Part
 from ..ir.phases import loads_of, split_into_phases
+from .accesses import ACCESS_BYTES
 from .device import Device
 from .layout import Layout
-from .tiling import ACCESS_BYTES
 
 # Below this width the registers hold enough rows.
 STAGED_WIDTH = 8192
-# Every card that can copy to shared memory grants a block 99 KB or more.
+# Every GPU that can copy to shared memory grants a block 99 KB or more.
 MOST_STAGED_BYTES = 96 << 10
 
 

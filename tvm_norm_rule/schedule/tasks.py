@@ -6,11 +6,9 @@ from ..compat import Buffer
 from ..ir.index import Index
 from ..ir.norm import Part
 from .device import Device
-from .layout import Holding, Layout, Request
-from .odd_width import relayed_accesses
-from .registers import LIKELY_EARLY_WIDTH, hold_row
-from .threads import in_block, other_thread_counts, spread, sums_in_order
-from .tiling import Tiling, picture_in_strands
+from .layout import Choices, Holding, Layout
+from .registers import hold_row
+from .tiling import Tiling
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,8 @@ class Launch:
     """One kernel. Each task has a run of its blocks, with a block for each slice of its rows."""
 
     tasks: tuple[Task, ...]
-    walks: bool = False  # instead, a block runs all the tasks in turn, over all slices of its rows
+    # Instead, a block runs all the tasks in turn, over all slices of its rows.
+    loops_over_slices: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,19 +47,19 @@ class Specialisation:
 
 
 def side_by_side(
-    tilings: list[Tiling], device: Device, request: Request, capacity: int | None = None
+    tilings: list[Tiling], device: Device, choices: Choices, capacity: int | None = None
 ) -> Launch:
     """Lay out the parts of one kernel. A symbolic width is at most `capacity`, if that is given."""
     if len(tilings) == 1:
-        return Launch((alone(tilings[0], device, request, capacity),))
+        return Launch((alone(tilings[0], device, choices, capacity),))
 
     parts = [tiling.part for tiling in tilings]
-    if request.holding is Holding.SHARED:  # their shared memory would add up
-        request = replace(request, holding=Holding.LATE)
+    if choices.holding is Holding.SHARED:  # their shared memory would add up
+        choices = replace(choices, holding=Holding.LATE)
     # A number of threads is asked for rows like the first. Others take the blocks as they are.
-    for_others = replace(request, threads_per_row=None)
+    for_others = replace(choices, threads_per_row=None)
     layouts = [
-        spread(tiling, device, request if tiling.part.width == parts[0].width else for_others)
+        tiling.threads(device, choices if tiling.part.width == parts[0].width else for_others)
         for tiling in tilings
     ]
     block_threads = max(
@@ -69,35 +68,15 @@ def side_by_side(
         if part.reductions or part is parts[0]
     )
     tasks = []
-    for part, own in zip(parts, layouts):
-        layout = in_block(own, block_threads, device)
-        held = hold_row(part, layout, layout.width or capacity, device, request.holding)
+    for tiling, own in zip(tilings, layouts):
+        part = tiling.part
+        layout = tiling.in_block(own, block_threads, device)
+        held = hold_row(part, layout, layout.width or capacity, device, choices.holding)
         tasks.append(Task(part, held))
     return Launch(tuple(tasks))
 
 
-def alone(tiling: Tiling, device: Device, request: Request, capacity: int | None = None) -> Task:
+def alone(tiling: Tiling, device: Device, choices: Choices, capacity: int | None = None) -> Task:
     """Lay out a part that has its kernel's blocks and shared memory to itself."""
     part = tiling.part
-    capacity = part.width.constant or capacity
-    if picture := picture_in_strands(tiling):
-        layout = hold_row(part, spread(picture, device, request), capacity, device, request.holding)
-        if layout.holding.in_registers and sums_in_order(layout, picture, device):
-            return Task(part, layout)
-
-    layout = spread(tiling, device, request)
-    if capacity and relayed_accesses(part, layout, capacity, device):
-        # Early weights would take a register each.
-        relayed = hold_row(part, layout, capacity, device, request.holding or Holding.LATE)
-        if relayed.holding.keeps_values:
-            return Task(part, replace(relayed, relays=True))
-
-    held = hold_row(part, layout, capacity, device, request.holding)
-    if held.holding is Holding.LATE and request.holding is None and not request.threads_per_row:
-        # Other threads may fill the register files better, and leave room for early weights.
-        for threads in other_thread_counts(tiling, device):
-            other = spread(tiling, device, replace(request, threads_per_row=threads))
-            other = hold_row(part, other, capacity, device, None)
-            if other.holding is Holding.EARLY and (capacity or 0) <= LIKELY_EARLY_WIDTH:
-                return Task(part, other)
-    return Task(part, held)
+    return Task(part, tiling.alone(device, choices, part.width.constant or capacity))

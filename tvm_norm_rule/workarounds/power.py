@@ -9,7 +9,7 @@ from ..compat import POWER, Expr
 from ..ir.values import literal_of
 
 # Up to here a product is no more work than the logarithm and the exponential.
-_LONGEST_PRODUCT = 8
+LONGEST_PRODUCT = 8
 
 
 def with_safe_powers(func: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -42,7 +42,7 @@ def safe_power(base: Expr, exponent: Expr) -> Expr:
     y = exponent.astype("float32")
     zero = tirx.const(0, "float32")
     one = tirx.const(1, "float32")
-    if number is not None and number.is_integer() and abs(number) <= _LONGEST_PRODUCT:
+    if number is not None and number.is_integer() and abs(number) <= LONGEST_PRODUCT:
         result = math.prod([x] * int(abs(number)), start=one)
         result = one / result if number < 0 else result
     else:

@@ -7,6 +7,7 @@ from tvm import relax, tirx
 
 from .. import compat
 from ..frontend.whole_norms import Spell, primitive_function
+from .noise import legalize_quietly
 
 Rewrite = Callable[[relax.Call, relax.PyExprMutator], relax.Expr]
 
@@ -56,7 +57,7 @@ def as_one_kernel(
     with scratch.function("main", [operand]):
         scratch.emit_func_output(relax.Call(scratch.add_func(func, name), [operand]))
     result = compat.type_of(scratch.get()["main"].body.body)
-    lowered = relax.transform.FuseTIR()(relax.transform.LegalizeOps()(scratch.get()))
+    lowered = relax.transform.FuseTIR()(legalize_quietly()(scratch.get()))
     kernel = (
         lowered[name] if pattern is None else lowered[name].with_attr(compat.OP_PATTERN, pattern)
     )

@@ -10,7 +10,7 @@ from tvm.relax import op
 
 from .. import compat
 from ..compat import op_name
-from ..fuse.graph import shape_of
+from ..ir.shapes import shape_of
 
 # In one concatenation. A loop of assignments would otherwise make each longer than the last.
 _MOST_PARTS = 8

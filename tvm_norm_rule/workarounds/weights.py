@@ -7,7 +7,7 @@ from tvm import relax, te, tirx, topi
 
 from .. import compat
 from ..compat import op_name
-from ..fuse.graph import shape_of
+from ..ir.shapes import shape_of
 
 
 @tvm.transform.module_pass(opt_level=0, name="ReadWeightsInPlace")

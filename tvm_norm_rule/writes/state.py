@@ -58,7 +58,7 @@ class CheckOwner:
                 continue
             # A VM copies all of them or none, so the first stands for all.
             for constant in list(held_buffers(func).values())[:1]:
-                size = compat.constant_data(constant).shape[0]
+                size = int(compat.type_of(constant).shape[0])
                 check = builder.add_func(_checker(size), "check_owner")
                 # Each VM has an object of its own for a function, which tells the VMs apart.
                 builder.update_func(name, with_first_call(func, check(constant, name), builder))

@@ -14,6 +14,8 @@ from ..records import ProfileError
 from ..report.render import PAGE_FORMATS
 
 PROGRAM = "python -m tvm_norm_rule.profile"
+# The rule has neighbours to join in it. Llama-2's norms are one launch each already.
+_DEFAULT_MODEL = "qwen3"
 _MODEL_OPTIONS = (
     "model",
     "quantization",
@@ -84,7 +86,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="NAME",
         help="an mlc-chat-config.json or a config.json, or its folder; a .onnx file; a Relax "
         "module in JSON; a .pt2 file or TVMScript, either of which can run code when it is "
-        f"loaded; or one of {', '.join(PRESETS)} (default: the first)",
+        f"loaded; or one of {', '.join(PRESETS)} (default: {_DEFAULT_MODEL})",
     )
     add(
         "--from-transformers",
@@ -215,7 +217,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         )
     if options.export:
         refuse(("cache", "flashinfer", "trace"), "does not go with --export: give it to --replay")
-    options.model = "llama-2-7b" if options.model is None else options.model
+    options.model = _DEFAULT_MODEL if options.model is None else options.model
     options.size = dict(options.size or ())
     options.tflops = dict(options.tflops or ())
     if options.card and not options.replay:

@@ -6,6 +6,7 @@ import platform
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, replace
+from functools import cache, partial
 from typing import Any
 
 import tvm
@@ -19,6 +20,7 @@ from ... import compat
 from ...codegen import build_hooks
 from ...codegen.workspaces import with_split_rows
 from ...cuda import nvrtc, sass
+from ...cuda.cubin import Compiled
 from ...pipeline import stock_scheduling
 from ...rule import NormRule
 from ...workarounds.quick_parsing import quick_parsing
@@ -63,9 +65,11 @@ class Builder:
         if self._counts_code and str(self.arch).rstrip("af") not in nvrtc.architectures():
             known = ", ".join(nvrtc.architectures())
             raise ProfileError(f"NVRTC cannot compile for {self.arch}, only for {known}")
-        # NVRTC takes a second a kernel and releases the GIL, so it runs beside TVM.
+        # NVRTC and the disassembler release the GIL, so they run beside TVM.
         self._pool = ThreadPoolExecutor(2)
-        self._compiled: dict[str, Future[nvrtc.Compiled]] = {}
+        # Beside a GPU, TVM asks for the code as it builds, and the counts need it again.
+        self._compile_source = cache(partial(nvrtc.compile_cuda, arch=str(self.arch)))
+        self._compiled: dict[str, Future[Compiled]] = {}
         self._counted: list[tuple[Variant, _Counted]] = []
 
     @staticmethod
@@ -159,7 +163,7 @@ class Builder:
             tvm_ffi.StructuralKey(func),
             str(target),
             type(rule),
-            (rule.plans, rule.dependent_launch) if isinstance(rule, NormRule) else None,
+            (rule.requests, rule.dependent_launch) if isinstance(rule, NormRule) else None,
             insist,
         )
         if key not in self._names:
@@ -186,21 +190,24 @@ class Builder:
         passes = [dl.ApplyDefaultSchedule(rule)] if rule else []
         if target.kind.name == "cuda" and not insist:
             passes += schedule or stock_scheduling(target, falls_through=False)
-        with target, nvrtc.compiling_for(str(self.arch)), quick_parsing():
+        with target, nvrtc.compiling_for(str(self.arch), self._cubin), quick_parsing():
             mod = tvm.transform.Sequential(passes)(mod)
             # These are the launches that a model gets. Timing has one stream, and warms up first.
             return tvm.tirx.build(tvm.IRModule({"main": with_split_rows(mod["main"])}), target)
 
+    def _cubin(self, source: str) -> bytes:
+        return self._compile_source(source).cubin
+
     def _source(self, library: str) -> str:
         return str(self.libraries[library].imports[0].inspect_source("cuda"))
 
-    def _compile(self, library: str) -> Future[nvrtc.Compiled]:
+    def _compile(self, library: str) -> Future[Compiled]:
         if library not in self._compiled:
             source = self._source(library)
-            self._compiled[library] = self._pool.submit(nvrtc.compile_cuda, source, str(self.arch))
+            self._compiled[library] = self._pool.submit(self._compile_source, source)
         return self._compiled[library]
 
-    def _code_of(self, counted: _Counted) -> nvrtc.Compiled:
+    def _code_of(self, counted: _Counted) -> Compiled:
         library, names = counted
         code = self._compile(library).result()
         return code.only(names) if names else code

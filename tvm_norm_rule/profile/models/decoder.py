@@ -95,11 +95,11 @@ class _Step:
         groups = config.kv_heads
         size = config.head_dim
         qkv = self._linear("qkv_proj", x, (heads + 2 * groups) * size, "qkv" in config.biases)
+        if config.family in ("qwen3", "gemma3_text"):
+            qkv = self._with_normed_heads(qkv)
 
         def split(name: str, first: int, count: int) -> relax.Expr:
             part = self._te(name, operators.take_heads, qkv, first, count, size)
-            if name != "v" and config.family in ("qwen3", "gemma3_text"):
-                part = self._norm(part, f"{name}_norm")
             if name != "v" and not config.learned_positions:
                 part = self._te("rope", operators.rotate, part, (self._context or 1) - 1)
             return self._te("heads", operators.group_heads, part, groups)
@@ -120,6 +120,18 @@ class _Step:
         mixed = relax.op.matmul(relax.op.nn.softmax(scores), v)
         merged = self._te("merge_heads", operators.merge_heads, mixed, self._tokens)
         return self._linear("o_proj", merged, config.hidden, "o" in config.biases)
+
+    def _with_normed_heads(self, qkv: relax.Expr) -> relax.Expr:
+        """Normalise each head of q and k as mlc-llm does: split, normalise, and join again."""
+        config = self._config
+        rows = (self._batch, self._tokens)
+        heads = self._builder.emit(relax.op.reshape(qkv, (*rows, -1, config.head_dim)))
+        borders = [config.heads, config.heads + config.kv_heads]
+        parts = self._builder.emit(relax.op.split(heads, borders, axis=2))
+        q = self._norm(self._builder.emit(parts[0]), "q_norm")
+        k = self._norm(self._builder.emit(parts[1]), "k_norm")
+        joined = self._builder.emit(relax.op.concat([q, k, parts[2]], axis=2))
+        return self._builder.emit(relax.op.reshape(joined, (*rows, -1)))
 
     def _mlp(self, x: relax.Expr) -> relax.Expr:
         config = self._config

@@ -1,0 +1,22 @@
+"""The shapes of Relax's tensors, in a form that can be compared."""
+
+import tvm_ffi
+from tvm import relax, tirx
+
+from .. import compat
+
+Shape = tuple[object, ...]  # an int for a static extent, and equal keys for equal symbolic ones
+
+
+def shape_of(expr: relax.Expr) -> Shape | None:
+    kind = compat.type_of(expr)
+    shape = kind.shape if isinstance(kind, compat.TensorType) else None
+    if not isinstance(shape, relax.ShapeExpr):
+        return None
+    return tuple(_key(extent) for extent in shape.values)
+
+
+def _key(extent: compat.Expr) -> object:
+    if not isinstance(extent, (tirx.IntImm, tirx.Var)):  # operators differ on `1 + n` and `n + 1`
+        extent = compat.Analyzer().simplify(extent)
+    return int(extent) if isinstance(extent, tirx.IntImm) else tvm_ffi.StructuralKey(extent)
