@@ -157,7 +157,7 @@ if __name__ == "__main__":
 - Version: tvm_norm_rule {__version__}, TVM {tvm.__version__}, {versions}
 - Counted from the modules as lowered for sm_90. Nothing was timed.
 - Of {len(found)} model types, PyTorch exports {len(lowered) + len(refused)} when given only
-  tokens or one picture. Of those, {len(lowered)} get through.
+  tokens or one image. Of those, {len(lowered)} get through.
 - Each has two narrow float16 layers, or two in each stage. Look up the `model_type` of your
   config.json, or that of its `text_config` or `vision_config`.
 - Norms are the launches of the rule's kernels, by the kind of their first norm. Left are those of

@@ -28,7 +28,7 @@ CASES = [
     ("add_rms_norm", 4096),
     ("layer_norm", 4096),
 ]
-# Of one multiprocessor. The driver and a reduction add about 1 KB to a block's shared memory.
+# Of one SM. The driver and a reduction add about 1 KB to a block's shared memory.
 MOST_BLOCKS, MOST_THREADS, SHARED_BYTES, SHARED_OVERHEAD = 32, 2048, 228 << 10, 1100
 NOTES = [
     "Counted from machine code for sm_90, in bfloat16, with dependent launch off. Nothing was run.",
@@ -37,7 +37,7 @@ NOTES = [
     "Trips: the most round trips to global memory that a thread makes one after another. This "
     "and the instructions are empty for a kernel that loads in a loop.",
     "In flight: the input rows of as many blocks as registers, threads and shared memory allow on "
-    "one multiprocessor of an H100. It needs about 30 KB to reach its bandwidth.",
+    "one SM of an H100. It needs about 30 KB to reach its bandwidth.",
     "The peers' layer_norm has float32 weights, the only type that they take. FlashInfer serve is "
     "the kernel that it picks for few rows of some widths.",
 ]
@@ -155,7 +155,7 @@ def main():
         Column("Registers", "registers", "d"),
         Column("Instructions a row", "instructions", "d"),
         Column("Barriers", "barriers", "d"),
-        Column("Trips", "trips", "d"),
+        Column("Round trips", "trips", "d"),
         Column("In flight (KB)", "flight", "d"),
     ]
     notes = ["Command: python examples/count_peers.py", f"Versions: {', '.join(versions)}"]

@@ -5,6 +5,7 @@ set -euo pipefail
 
 profile() { python -m tvm_norm_rule.profile "${@:2}" --format markdown --output "profiles/$1.md"; }
 
+profile qwen3
 profile llama-2-7b --model llama-2-7b --quantization q4f16_1 --prefill 6
 profile decode-step --model qwen3 --from-transformers --context 4096 --function decode
 for arch in sm_75 sm_80 sm_89 sm_90 sm_100 sm_120; do

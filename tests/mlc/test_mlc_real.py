@@ -9,7 +9,7 @@ import pytest
 import tvm
 from support.cuda import ARCH, TARGET, Kernel, checked, on_gpu
 from support.norms import assert_close
-from support.profiling import run_json
+from support.profiling import run, run_json
 from tvm import relax, te, tirx, topi
 from tvm.s_tir import dlight as dl
 
@@ -183,6 +183,14 @@ def test_the_profiler_takes_mlc_llms_own_module(tmp_path, capsys, no_gpu):
         assert [row["count"] for row in tables[phase] if row["name"] == "q_norm+k_norm"] == [2]
     steps = [row for row in tables["Whole step"] if row["what"] == "Launches"]
     assert [row["stock"] - row["rule"] for row in steps] == [10, 10]
+
+
+def test_the_profiler_names_the_option_that_needs_no_cublas(tmp_path, capsys, no_gpu):
+    if tvm.get_global_func("relax.ext.cublas", allow_missing=True):
+        pytest.skip("this TVM has cuBLAS")
+    model = chat_config(tmp_path, "qwen3_0.6b", {"num_hidden_layers": 1})
+    status, _, err = run(capsys, "--model", model, "--quantization", "q0f16")
+    assert status == 2 and "need cuBLAS, which this TVM lacks; give --opt O0" in err
 
 
 def test_the_profiler_counts_only_the_experts_that_run(tmp_path, capsys, no_gpu):

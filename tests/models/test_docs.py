@@ -12,15 +12,13 @@ SAVING = "\nnp.savez('last', tokens=tokens, logits=logits.numpy())\n"
 
 @pytest.mark.parametrize("gpu", [False, True])
 def test_the_readme(gpu, tmp_path):
-    with_the_list, whole_model = python_blocks("README.md")
-    lines = run_program(with_the_list, tmp_path, gpu=gpu).splitlines()
-    assert [line.split(": ")[1] for line in lines] == [
-        "layer_norm of width 768",
-        "rms_norm of width 64",
-    ]
+    whole_model, with_the_list = python_blocks("README.md")
     run_program(whole_model, tmp_path, gpu=gpu)
-    library = (tmp_path / "model.so").read_bytes()
-    assert b"fused_rms_norm_kernel" in library and b"cubin" in library
+    (line,) = run_program(with_the_list, tmp_path, gpu=gpu).splitlines()
+    assert line.startswith("rms_norm: rms_norm of width 768: ")
+    for name, kernel in (("model.so", b"fused_layer_norm_kernel"), ("head.so", b"rms_norm_kernel")):
+        library = (tmp_path / name).read_bytes()
+        assert kernel in library and b"cubin" in library and b"shfl.sync.bfly" in library
 
 
 def test_getting_started_generates_what_pytorch_does(tmp_path):

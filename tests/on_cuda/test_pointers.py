@@ -12,6 +12,7 @@ from support.programs import WITHOUT_OUR_PACKAGE, run_program
 from tvm import relax, te, tirx
 from tvm.relax import op
 from tvm.s_tir.pipeline import default_s_tir_pipeline
+from tvm.script import tirx as T
 from tvm.tirx.compilation_pipeline import PIPELINE_MAP
 
 from tvm_norm_rule import FuseNorms, explain
@@ -229,21 +230,36 @@ def test_an_output_is_not_an_input_of_which_a_thread_loads_more_than_it_stores()
     of_x, of_other = row_sums(x), row_sums(other)
 
     def element(i, j):
-        return x[i, j] * tirx.if_then_else(j < 32, te.rsqrt(of_x[i]), te.rsqrt(of_other[i]))
+        return x[i, j] * tirx.if_then_else(
+            j < 32, te.rsqrt(of_x[i]), other[i, j] * te.rsqrt(of_other[i])
+        )
 
     func = te.create_prim_func([x, other, te.compute((4, 64), element, "y")])
     assert "`y` could not be written over `x`" in str(explain(func, TARGET))
 
 
-def test_an_output_is_not_an_input_that_is_loaded_behind_a_store_to_the_same_place():
-    """Each half of y comes from the other half of x. Only tensors of one shape keep their order."""
-    rows, x = te.placeholder((4, 32)), te.placeholder((4, 64))
-    sums = row_sums(rows)
+@T.prim_func(s_tir=True)
+def swapped_halves(rows: T.Buffer((4, 32)), x: T.Buffer((4, 64)), y: T.Buffer((4, 64))):
+    sums = T.sblock_alloc_buffer((4,))
+    for i, k in T.grid(4, 32):
+        with T.sblock("sums"):
+            row, column = T.axis.remap("SR", [i, k])
+            with T.init():
+                sums[row] = 0.0
+            sums[row] += rows[row, column] * rows[row, column]
+    for i, j in T.grid(4, 32):
+        with T.sblock("left"):
+            row, column = T.axis.remap("SS", [i, j])
+            y[row, column] = x[row, column + 32] * rows[row, column] * T.rsqrt(sums[row])
+    for i, j in T.grid(4, 32):
+        with T.sblock("right"):
+            row, column = T.axis.remap("SS", [i, j])
+            y[row, column + 32] = x[row, column] * rows[row, column] * T.rsqrt(sums[row])
 
-    def element(i, half, j):
-        return tirx.if_then_else(half < 1, x[i, 32 + j], x[i, j]) * rows[i, j] * te.rsqrt(sums[i])
 
-    kernel = Kernel(scheduled(te.create_prim_func([rows, x, te.compute((4, 2, 32), element)])))
-    given = on_gpu(np.ones((4, 64), "float32"))
+def test_an_output_is_not_an_input_if_a_store_does_not_need_the_load_from_its_place():
+    """CUDA could store the left half of y before it has loaded the left half of x."""
+    kernel = Kernel(scheduled(swapped_halves))
+    rows, x = np.ones((4, 32), "float32"), np.ones((4, 64), "float32")
     with pytest.raises(ValueError, match="Tensors #1 and #2 are the same"):
-        kernel.run(np.ones((4, 32), "float32"), given, given._create_view((4, 2, 32)))
+        kernel.run(rows, x, x)

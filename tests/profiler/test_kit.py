@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 
-from tvm_norm_rule.kit import pack, step_peers
+from tvm_norm_rule.kit import cute_library, pack, step_peers
 from tvm_norm_rule.kit.results import read_results
 from tvm_norm_rule.kit.stages import ORDER
 from tvm_norm_rule.kit.step_recipe import random_decoder, text_of
@@ -179,3 +179,11 @@ def test_bad_input_to_packing_gets_one_line(options, words, tmp_path, monkeypatc
     assert pack.main(options.split()) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert words in line
+
+
+def test_packing_says_at_once_what_linking_the_peers_needs(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(pack.cute, "installed", lambda: ["quack"])
+    monkeypatch.setattr(cute_library, "_RUNTIME", "not/installed.a")
+    monkeypatch.setattr(pack, "find_spec", lambda _: True)
+    assert pack.main([str(tmp_path / "kit.pyz")]) == 2
+    assert "pip install 'nvidia-cutlass-dsl[cu13]'" in capsys.readouterr().err

@@ -90,3 +90,16 @@ def test_dependent_launch_has_a_target_of_its_own_and_is_no_peer():
     assert [(r["alone"], r["chained"]) for r in dependent_launch_rows(profile)] == [(1, 0.5)]
     assert target_rows(scored((1, times | {RULE_PDL: 2.2})))[-1]["met"] == "no"
     assert target_rows(scored((1, {"NormRule": 3, RULE_PDL: 2})))[-1]["met"] == "not contested"
+
+
+def test_a_peer_with_pdl_is_set_only_against_the_rule_with_pdl():
+    times = {"NormRule": 4, "NormRule PDL": 2, "FlashInfer": 5, "FlashInfer PDL": 3}
+    profile = scored((1, times))
+    worst, _, with_pdl = target_rows(profile)[-3:]
+    assert (worst["value"], worst["against"], with_pdl["value"]) == (
+        1.25,
+        "FlashInfer",
+        pytest.approx(1.5),
+    )
+    gains = {row["peer"]: row["worst"] for row in peer_rows(profile) if row["cases"]}
+    assert gains == {"FlashInfer": 1.25, "FlashInfer PDL": 1.5}

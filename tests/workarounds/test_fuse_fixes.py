@@ -51,6 +51,23 @@ def test_rms_norm_over_all_axes(shape):
     spec.check(Kernel(scheduled(kernel)))
 
 
+@pytest.mark.parametrize("axes", [[0], [1], [0, 2]], ids=str)
+def test_rms_norm_over_other_axes_than_the_last(axes):
+    shape = (6, 40, 16)
+    weight = tuple(shape[axis] for axis in axes)
+    mod = relax_module(
+        lambda x, w: op.nn.rms_norm(x, w, axes), x=(shape, "float32"), w=(weight, "float32")
+    )
+    x, w = random_arguments(mod)
+    along_axes = w.reshape([size if axis in axes else 1 for axis, size in enumerate(shape)])
+    want = (
+        x / np.sqrt(np.mean(x.astype(float) ** 2, tuple(axes), keepdims=True) + 1e-5) * along_axes
+    )
+    model = Model(mod)
+    assert_close(model.run(x, w)[0], want, "float32", steps=8)
+    assert model.launches in (1, None)
+
+
 HALF_NORMS = {
     "mean": (lambda x, a: x * op.rsqrt(op.mean(x * x, a, keepdims=True)), False),
     "variance": (lambda x, a: (x - op.mean(x, a, True)) * op.rsqrt(op.variance(x, a, True)), True),

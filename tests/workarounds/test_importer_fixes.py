@@ -94,6 +94,30 @@ FIXES = {
     "`copy`": formula(lambda t, x: t.ops.aten.copy(x, x * 2) + x),
     "fp8": formula(lambda t, x: x.to(t.float8_e4m3fn).float()),
 }
+# How TVM's own importer fails on each.
+FAULTS = {
+    "bfloat16 weights": "unsupported ScalarType BFloat16",
+    "`linear`": "must have the same datatype.*R.add",
+    "`native_layer_norm`": r"the shape is \(2, 8, 4\)",
+    "`group_norm`": "null pointer node",
+    "`amax`": "Unsupported function types .*amax",
+    "`any`": "Unsupported function types .*any",
+    "`cat`": "same ndim",
+    "`clamp`": "must have the same datatype.*R.maximum",
+    "`cumsum`": "a bool sum",
+    "`slice`": "Reshape expects the input tensor to have known shape",
+    "`narrow`": "axis < src_tensor_dim",
+    "`index_put`": "IndexPut requires the number of index tensors",
+    "`select`": "a negative index",
+    "`div` of integers": "the type is int64",
+    "`div` with rounding": "must have the same datatype.*R.floor_divide",
+    "`batch_norm`": "the type is float32",
+    "`var_mean`": "Unsupported function types .*var_mean",
+    "`topk`": "only sorted output",
+    "`empty`": "Mismatched type.*relax.ShapeExpr",
+    "`copy`": "Not equal to tolerance",
+    "fp8": "float8_e4m3fn is not handled",
+}
 DYNAMIC = ("`slice`", "`empty`", "`narrow`")
 
 
@@ -102,7 +126,8 @@ def matches_pytorch(torch, name, importer):
     shapes = ({1: torch.export.Dim("n", max=256)},) if name in DYNAMIC else None
     program = torch.export.export(module, (x,), dynamic_shapes=shapes)
     (got,), want = Model(importer(program)).run(as_numpy(x)), as_numpy(module(x))
-    assert (got.dtype, got.shape) == (want.dtype, want.shape)
+    assert got.dtype == want.dtype, f"the type is {got.dtype}"
+    assert got.shape == want.shape, f"the shape is {got.shape}"
     np.testing.assert_allclose(got.astype(float), want.astype(float), rtol=1e-2, atol=1e-3)
 
 
@@ -119,11 +144,11 @@ def test_tvm_still_needs_the_fix(torch, name):
     def checked_import(program):
         """Two of the faults could take a real GPU down, so they are seen in the module."""
         mod = stock(program)
-        assert name != "`cumsum`" or str(mod["main"].ret_ty.fields[0].dtype) != "bool"
-        assert name != "`select`" or "R.const(-1" not in mod.script()
+        assert name != "`cumsum`" or str(mod["main"].ret_ty.fields[0].dtype) != "bool", "a bool sum"
+        assert name != "`select`" or "R.const(-1" not in mod.script(), "a negative index"
         return mod
 
-    with pytest.raises((AssertionError, AttributeError, TypeError, ValueError, RuntimeError)):
+    with pytest.raises(Exception, match=FAULTS[name]):
         matches_pytorch(torch, name, checked_import)
 
 
@@ -323,7 +348,9 @@ def test_a_slice_up_to_another_tensors_length_is_cut_short(torch):
         "Module", (torch.nn.Module,), {"forward": lambda _, x, y: x[:, : y.shape[0]] + 1}
     )()
     shapes = {1: torch.export.Dim.DYNAMIC}, {0: torch.export.Dim.DYNAMIC}
-    program = torch.export.export(module, (torch.ones(2, 8), torch.ones(5)), dynamic_shapes=shapes)
+    with torch.fx.experimental._config.patch(backed_size_oblivious=True):
+        example = torch.ones(2, 8), torch.ones(5)
+        program = torch.export.export(module, example, dynamic_shapes=shapes)
     model, x = Model(from_exported_program(program)), torch.randn(2, 6)
     for y in (torch.ones(4), torch.ones(9)):
         np.testing.assert_array_equal(model.run(x.numpy(), y.numpy())[0], module(x, y), strict=True)

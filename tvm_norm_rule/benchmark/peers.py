@@ -9,9 +9,17 @@ from typing import Any
 
 import tvm
 
-from ..profile.records import FLASHINFER, QUACK, TORCH, TORCH_COMPILE, Argument, Case
+from ..profile.records import (
+    FLASHINFER,
+    FLASHINFER_PDL,
+    QUACK,
+    TORCH,
+    TORCH_COMPILE,
+    Argument,
+    Case,
+)
 from ..profile.run.bench import Settings
-from ..profile.run.machine import Machine
+from ..profile.run.machine import Machine, has_dependent_launch
 from ..profile.run.runners import NotCovered, Peers, Runner
 from .cases import EPS, FP8_MAX, GROUPS, SMALLEST_MAXIMUM, require_row_op
 from .prebuilt import add_cute_library, add_flashinfer_library
@@ -35,6 +43,8 @@ def available_peers(machine: Machine, settings: Settings) -> Peers:
             peers.notes.append(f"{name} was left out: it needs a GPU.")
         elif machine.is_gpu and not _torch_sees_gpu():
             peers.notes.append(f"{name} was left out: this PyTorch cannot use the GPU.")
+        elif name == FLASHINFER_PDL and not has_dependent_launch(machine):
+            peers.notes.append(f"{name} was left out: PDL needs sm_90.")
         else:
             peers.found[name] = partial(_runner, peer)
     if peers.found:
@@ -144,13 +154,16 @@ def _torch_compile(case: Case, inputs: list) -> Callable[[], tuple]:
     return partial(_compiled(case.op), *_of_one_type(inputs))
 
 
-def _flashinfer(case: Case, inputs: list) -> Callable[[], tuple]:
+def _flashinfer(case: Case, inputs: list, has_pdl: bool) -> Callable[[], tuple]:
+    """Say whether it has PDL, as FlashInfer would otherwise turn that on wherever it can."""
     from flashinfer import norm
 
     require_row_op(case)
     if case.op == "rms_norm":
-        return lambda: (norm.rmsnorm(*inputs, EPS),)
+        return lambda: (norm.rmsnorm(*inputs, EPS, enable_pdl=has_pdl),)
     if case.op == "layer_norm":
+        if has_pdl:
+            raise NotCovered("its layer_norm has no PDL")
         if case.dtype != "bfloat16":
             raise NotCovered("its layer_norm takes bfloat16 only")
         weight, bias = (tensor.float() for tensor in inputs[1:])
@@ -158,7 +171,7 @@ def _flashinfer(case: Case, inputs: list) -> Callable[[], tuple]:
     x, residual = (tensor.clone() for tensor in inputs[:2])  # it works in place
 
     def run() -> tuple:
-        norm.fused_add_rmsnorm(x, residual, inputs[2], EPS)
+        norm.fused_add_rmsnorm(x, residual, inputs[2], EPS, enable_pdl=has_pdl)
         return x, residual
 
     return run
@@ -179,6 +192,7 @@ def _quack(case: Case, inputs: list) -> Callable[[], tuple]:
 _PEERS: dict[str, tuple[str, bool, TorchPeer]] = {
     TORCH: ("torch", False, _eager),
     TORCH_COMPILE: ("torch", False, _torch_compile),
-    FLASHINFER: ("flashinfer", True, _flashinfer),
+    FLASHINFER: ("flashinfer", True, partial(_flashinfer, has_pdl=False)),
+    FLASHINFER_PDL: ("flashinfer", True, partial(_flashinfer, has_pdl=True)),
     QUACK: ("quack", True, _quack),
 }

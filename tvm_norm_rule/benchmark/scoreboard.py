@@ -26,6 +26,7 @@ _FLASHINFER = (
     records.FLASHINFER_CUDA,
     records.FLASHINFER_CUDA_PDL,
 )
+_WITH_PDL = (records.FLASHINFER_PDL, records.FLASHINFER_CUDA_PDL)
 # The target against peers is contested only if one of these has run.
 _HAND_WRITTEN = (*_FLASHINFER, records.QUACK)
 _PEERS = (records.TVM_RMS_NORM, records.TORCH, records.TORCH_COMPILE, *_HAND_WRITTEN)
@@ -40,9 +41,9 @@ def _has_few_rows(case: Case) -> bool:
 
 
 def _fastest_peer(kernel: SweepKernel) -> float | None:
-    return min(
-        (v.timing.median_us for v in kernel.variants if v.timing and v.role == "peer"), default=None
-    )
+    """Return the best time of a peer that is launched as the rule's default is, without PDL."""
+    peers = (v for v in kernel.variants if v.role == "peer" and v.name not in _WITH_PDL)
+    return min((peer.timing.median_us for peer in peers if peer.timing), default=None)
 
 
 def _speed_ups(
@@ -53,10 +54,14 @@ def _speed_ups(
 
 
 def peer_rows(profile: Sweep) -> list[Row]:
-    """Return a row for every peer that the benchmark knows, whether it ran or not."""
+    """Return a row for every peer that the benchmark knows, whether it ran or not.
+
+    A peer with PDL is set against the rule with PDL.
+    """
     rows = []
     for name in _PEERS:
-        gains = _speed_ups(profile.kernels, lambda kernel: kernel.time_us(name))  # noqa: B023
+        ours = RULE_PDL if name in _WITH_PDL else RULE
+        gains = [r for k in profile.kernels if (r := ratio(k.time_us(name), k.time_us(ours)))]
         variants = [v for kernel in profile.kernels if (v := kernel.variant(name))]
         rows.append(
             {
@@ -72,7 +77,8 @@ def peer_rows(profile: Sweep) -> list[Row]:
 
 
 def target_rows(profile: Sweep) -> list[Row]:
-    ran = [peer["peer"] for peer in peer_rows(profile) if peer["cases"]]
+    ran = [name for name in _PEERS if any(kernel.time_us(name) for kernel in profile.kernels)]
+    ran_alike = [name for name in ran if name not in _WITH_PDL]
 
     def row(
         what: str,
@@ -84,12 +90,12 @@ def target_rows(profile: Sweep) -> list[Row]:
         kernels = [k for k in profile.kernels if k.case.op != CHAIN and where(k.case)]
         values = _speed_ups(kernels, (lambda k: k.time_us(rival)) if rival else _fastest_peer)
         value = summary(values) if values else None
-        is_contested = values and (rival or set(ran) & set(_HAND_WRITTEN))
+        is_contested = values and (rival or set(ran_alike) & set(_HAND_WRITTEN))
         # A case in which the rule failed has no time, and must not count in its favour.
         is_lost = any(k.variants[0].error for k in kernels) or (value and value < least)
         return {
             "what": what,
-            "against": rival or ", ".join(ran) or "nobody",
+            "against": rival or ", ".join(ran_alike) or "nobody",
             "cases": len(values),
             "value": value,
             "target": least,
@@ -117,7 +123,7 @@ def _dependent_launch_target(profile: Sweep, ran: list[str]) -> list[Row]:
     least = 1.15
     is_lost = any(variant.error for variant in ours) or (value and value < least)
     row = {
-        "what": "FlashInfer, 1 to 32 rows, with dependent launch: geometric mean",
+        "what": "FlashInfer, 1 to 32 rows, with PDL: geometric mean",
         "against": ", ".join(name for name in ran if name in _FLASHINFER) or "nobody",
         "cases": len(values),
         "value": value,

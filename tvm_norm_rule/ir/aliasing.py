@@ -56,11 +56,6 @@ def updates_row_value(part: Part) -> bool:
     return any(overwrites(output, load) for output in row_outputs for load in part.loads)
 
 
-def tensor_kind(access: Access) -> tuple[Index, int, str]:
-    """Return what two tensors have in common if a launcher takes one for the other."""
-    return access.span, len(access.buffer.shape), str(access.buffer.dtype)
-
-
 def _bytes(access: Access) -> Index:
     return access.span * int(get_bytes(access.buffer.dtype))
 
@@ -86,9 +81,8 @@ def _is_stored_by_its_loader(load: Load, part: Part, outputs: list[Output]) -> b
     guard = load_guards(part)[load]
     for output in (output for output in part.outputs if output in outputs):
         is_stored = all(clause.issuperset(output.guard) for clause in guard)
-        # `split_into_phases` stores an output behind every load of a tensor of its kind.
-        is_same_kind = tensor_kind(load.access) == tensor_kind(output.access)
-        is_in_order = is_same_kind or load in _loads_of(output)
+        # Of two tensors, a compiler keeps only the order of a store and the loads that it needs.
+        is_in_order = load.access.buffer.same_as(output.access.buffer) or load in _loads_of(output)
         if _is_same_place(load.access, output.access) and is_stored and is_in_order:
             return True
     return False

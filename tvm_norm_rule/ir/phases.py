@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from .aliasing import tensor_kind
-from .graph import Load, Reduction, Value, ancestry, loads_in, reductions_in
+from .graph import Access, Load, Reduction, Value, ancestry, loads_in, reductions_in
+from .index import Index
 from .norm import Output, Part
 
 
@@ -98,10 +98,15 @@ def _phases_of_outputs(
     loaded: the caller may pass one tensor as an input and as an output.
     """
     in_first_phase = set(ancestry(total for total in totals if total.phase == 1))
-    loaded_later = {tensor_kind(load.access) for load in part.loads if load not in in_first_phase}
+    loaded_later = {_tensor_kind(load.access) for load in part.loads if load not in in_first_phase}
     phases = {}
     for output in part.outputs:
         if output.per_column:
-            is_safe_early = keep_row and tensor_kind(output.access) not in loaded_later
+            is_safe_early = keep_row and _tensor_kind(output.access) not in loaded_later
             phases[output] = output.value.phase if is_safe_early else last
     return phases
+
+
+def _tensor_kind(access: Access) -> tuple[Index, int, str]:
+    """Return what two tensors have in common if a launcher takes one for the other."""
+    return access.span, len(access.buffer.shape), str(access.buffer.dtype)

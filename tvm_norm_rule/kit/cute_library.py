@@ -11,9 +11,24 @@ from ..benchmark import cute
 from ..benchmark.cases import ROW_OPS
 from ..benchmark.prebuilt import function_name, versions_file
 from ..patching import with_environment
-from ..profile.records import FLASHINFER, FLASHINFER_PDL, QUACK, Case
+from ..profile.records import FLASHINFER, FLASHINFER_PDL, QUACK, Case, ProfileError
 
 _RUNTIME = "nvidia_cutlass_dsl/cu13/lib/libcuda_dialect_runtime_static.a"
+
+
+def check_linkable() -> None:
+    """Refuse at once, and not after the peers' kernels have been compiled."""
+    if not _runtime().is_file():
+        raise ProfileError(
+            "quack and FlashInfer are linked with their compiler's runtime for CUDA 13, which "
+            "neither installs: pip install 'nvidia-cutlass-dsl[cu13]'"
+        )
+
+
+def _runtime() -> Path:
+    """Return where the static library is, if it is installed."""
+    installed = metadata.distributions(name="nvidia-cutlass-dsl")
+    return next((Path(str(each.locate_file(_RUNTIME))) for each in installed), Path())
 
 
 def export_cute_library(path: Path, cases: list[Case]) -> None:
@@ -26,8 +41,7 @@ def export_cute_library(path: Path, cases: list[Case]) -> None:
             for peer, compiled in _kernels(*kind):
                 name = function_name(peer, *kind)
                 compiled.export_to_c(object_file_path=f"{folder}/{name}.o", function_name=name)
-        runtime = metadata.distribution("nvidia-cutlass-dsl").locate_file(_RUNTIME)
-        inputs = [*Path(folder).glob("*.o"), runtime, load_nvidia_dynamic_lib("cudart").abs_path]
+        inputs = [*Path(folder).glob("*.o"), _runtime(), load_nvidia_dynamic_lib("cudart").abs_path]
         subprocess.run(["g++", "-shared", "-o", str(path), *map(str, inputs)], check=True)
     versions_file(path).write_text(", ".join(cute.versions()), encoding="utf-8")
 

@@ -38,7 +38,7 @@ from ..profile.records import Case, Profile, ProfileError, Sweep
 from ..profile.run import bundle
 from ..profile.run.machine import DEFAULT_ARCH
 from . import bootstrap, contents
-from .cute_library import export_cute_library
+from .cute_library import check_linkable, export_cute_library
 from .step_libraries import export_whole_step
 
 logger = logging.getLogger("tvm_norm_rule.profile")
@@ -150,7 +150,7 @@ def _pack(options: Namespace, command: str) -> int:
 def _export_sweep(folder: Path, builder: Builder, sweep: Sweep) -> None:
     shutil.rmtree(folder / contents.SWEEP, ignore_errors=True)
     bundle.write_bundle(folder / contents.SWEEP, sweep, builder.code())
-    if cute.installed() and str(builder.arch).rstrip("a") == cute.ARCH:
+    if _has_cute_peers(str(builder.arch)):
         logger.info("compiling %s", ", ".join(cute.versions()))
         cases = [kernel.case for kernel in sweep.kernels if not kernel.case.sample]
         export_cute_library(folder / contents.CUTE_LIBRARY, cases)
@@ -188,6 +188,8 @@ def _check(options: Namespace) -> None:
         raise ProfileError(
             f"packing needs {missing}: pip install '.[models]' in the project's folder"
         )
+    if _has_cute_peers(options.arch):
+        check_linkable()
     Builder.for_kind("cuda", options.arch).close()  # refuses an architecture that NVRTC lacks
 
 
@@ -215,6 +217,10 @@ def _install_runtime(folder: Path, python: str) -> None:
     shutil.copytree(package, site / package.name, ignore=shutil.ignore_patterns("__pycache__"))
     for module, requirement in _SPARES.items():
         install(folder / bootstrap.SPARES / module, requirement)
+
+
+def _has_cute_peers(arch: str) -> bool:
+    return bool(cute.installed()) and arch.rstrip("a") == cute.ARCH
 
 
 def _export_other_bundles(folder: Path, size: _Size, arch: str) -> None:

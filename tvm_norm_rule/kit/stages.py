@@ -7,7 +7,16 @@ from pathlib import Path
 from ..benchmark.bench import SweepBench
 from ..benchmark.cases import CHAIN
 from ..benchmark.cases import QUICK as QUICK_GRID
-from ..profile.records import FLASHINFER, QUACK, TORCH, TORCH_COMPILE, Profile, Sweep, SweepKernel
+from ..profile.records import (
+    FLASHINFER,
+    FLASHINFER_PDL,
+    QUACK,
+    TORCH,
+    TORCH_COMPILE,
+    Profile,
+    Sweep,
+    SweepKernel,
+)
 from ..profile.run.bench import Bench, Settings
 from ..profile.run.bundle import read_bundle
 from . import contents
@@ -65,7 +74,7 @@ def plan_stages(kit: Path, held: contents.Contents) -> dict[str, Work]:
     rest = [kernel for kernel in kernels if kernel.case not in held.quick and kernel not in real]
     random.Random(0).shuffle(rest)  # so that a sweep that is cut short is a fair sample
     # torch.compile takes seconds for each case, so it would leave the sweep no time.
-    not_compiling = replace(peers, only_peers=[TORCH, FLASHINFER, QUACK])
+    not_compiling = replace(peers, only_peers=[TORCH, FLASHINFER, FLASHINFER_PDL, QUACK])
     for_inductor = [
         replace(kernel, variants=[v for v in kernel.variants if v.role in ("rule", "floor")])
         for kernel in rest

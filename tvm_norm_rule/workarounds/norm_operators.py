@@ -9,9 +9,9 @@ from ..ir.shapes import shape_of
 
 
 def expand_whole_norm(call: relax.Call, mutator: relax.PyExprMutator) -> relax.Expr:
-    """Spell out layer_norm in bfloat16 or float64, and rms_norm over all axes, which topi refuses.
+    """Spell out layer_norm in bfloat16 or float64, and rms_norm over any but its last few axes.
 
-    The roundings are those of the cases that it takes.
+    topi refuses those. The roundings are those of the cases that it takes.
     """
     name = op_name(call)
     if name not in WHOLE_NORMS or compat.type_of(call.args[0]).ndim < 1:
@@ -22,7 +22,11 @@ def expand_whole_norm(call: relax.Call, mutator: relax.PyExprMutator) -> relax.E
     dtype = compat.tensor_dtype(x)
     is_layer = name == "nn.layer_norm"
     axes = [int(axis) % rank for axis in call.attrs.axes]
-    if not (dtype in ("bfloat16", "float64") if is_layer else len(axes) == rank):
+    if is_layer:
+        is_refused = dtype in ("bfloat16", "float64")
+    else:
+        is_refused = len(axes) == rank or min(axes) != rank - len(axes)
+    if not is_refused:
         return call
 
     def along_axes(weight: relax.Expr) -> relax.Expr:

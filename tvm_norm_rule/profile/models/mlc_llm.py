@@ -23,6 +23,7 @@ from .model import Entry, Model, entries_of, take_refusals
 
 _CACHE_MAKER = "create_tir_paged_kv_cache"
 _PAGE = 16
+_NO_CUBLAS = "cuBLAS is not enabled"
 
 
 @tvm_ffi.register_error  # or it leaves a pass as a plain RuntimeError
@@ -51,7 +52,14 @@ def from_mlc_config(
         is_step = isinstance(func, relax.Function) and "cache" not in name.name_hint
         if is_step and name.name_hint not in wanted:
             del mod[name]
-    stock = _lowered(mod, pipeline, target, [])
+    try:
+        stock = _lowered(mod, pipeline, target, [])
+    except Exception as error:  # mlc-llm raises a plain one
+        if _NO_CUBLAS not in str(error):
+            raise
+        raise ProfileError(
+            f"mlc-llm's options {opt!r} need cuBLAS, which this TVM lacks; give --opt O0"
+        ) from error
     shipped = _lowered(mod, pipeline, target, [inserting_passes(target, None, [])])
     shipped, declined = take_refusals(shipped, target)
 
