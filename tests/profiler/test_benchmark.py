@@ -83,7 +83,7 @@ def test_all_variants_take_turns_with_one_count_and_cold_samples_follow_a_flush(
     sample = [flush, ["graph", count]] if cache == "cold" else [["graph", count]]
     assert int(count) > 1 and events[-75 * len(sample) :] == sample * 75  # 15 each of 5 variants
     assert (flush in events) == (cache == "cold")
-    assert "multiprocessors at 1 of 10 MHz, memory at 2 of 20" in profile["environment"]["clocks"]
+    assert "SMs at 1 of 10 MHz, memory at 2 of 20" in profile["environment"]["clocks"]
     # The stand-in counts 2 for a launch and 1 for each instruction, so this is for one call.
     assert 2 < profile["kernels"][0]["variants"][-1]["timing"]["median_us"] < 12
 
@@ -251,7 +251,7 @@ def test_a_prebuilt_flashinfer_library_is_checked_timed_and_labelled(
         ("rms_norm", "timed"): 2,
         ("add_rms_norm", "timed"): 2,
         ("layer_norm", "WrongResult"): 1,  # this one computes nothing
-        ("layer_norm", "its layer_norm has no dependent launch"): 1,
+        ("layer_norm", "its layer_norm has no PDL"): 1,
     }
     notes = " ".join(profile["notes"])
     assert "FlashInfer's CUDA backend, dependent launch off" in notes and "launch on" in notes

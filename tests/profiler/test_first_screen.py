@@ -60,7 +60,7 @@ def test_each_norm_is_shown_with_the_stock_kernels_that_it_replaces():
     assert "No norm is left" in screen and "Costliest kernels" in screen
     assert "f16[4x64] f16[64] -> f16[4x64]" in text
     # Every kernel here is bound by its launch, so a floor would say nothing.
-    assert "Floor" not in text.partition("Whole step")[0] and "saves no launch" not in text
+    assert "Floor" not in text and "saves no launch" not in text
 
 
 @pytest.mark.slow

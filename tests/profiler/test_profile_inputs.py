@@ -148,7 +148,7 @@ def test_an_mlc_config_without_mlc_llm_uses_the_decoder_and_says_so(
     (tmp_path / "mlc-chat-config.json").write_text(json.dumps(keys))
     profile = run_json(capsys, "--model", tmp_path, "--function", "decode")
     assert "q0f32" in profile["title"] and any("built-in decoder" in n for n in profile["notes"])
-    assert {"q_norm", "k_norm"} <= {kernel["name"] for kernel in profile["kernels"]}
+    assert "q_norm+k_norm" in {kernel["name"] for kernel in profile["kernels"]}
 
     (tmp_path / "mlc-chat-config.json").write_text(json.dumps(keys | {"model_type": "mixtral"}))
     status, _, err = run(capsys, "--model", tmp_path)

@@ -55,7 +55,7 @@ def test_sizes_that_tvm_cannot_count_get_one_line(tmp_path, capsys, no_gpu):
 @pytest.mark.parametrize(
     ("changes", "quantization", "norms"),
     [
-        ({"model_type": "qwen3", "head_dim": 32}, "q4f16_1", 9),
+        ({"model_type": "qwen3", "head_dim": 32}, "q4f16_1", 7),
         ({"model_type": "gemma3_text", "head_dim": 32, "sliding_window": 4}, "q0bf16", 13),
         ({"model_type": "gemma2", "head_dim": 32}, "q0f16", 9),
         ({"model_type": "gpt2", "num_key_value_heads": 4}, "q0bf16", 5),

@@ -23,7 +23,7 @@ class Column:
     heading: str
     key: str
     style: str | Unit = ""  # a format for numbers; text has none
-    # People see no figure in such a row, and no column that is all such rows. CSV has them all.
+    # People see no figure in such a row. CSV has them all.
     is_hidden: Callable[[Row], bool] = lambda _: False
 
     @property
@@ -39,6 +39,13 @@ class Table:
     columns: list[Column]
     rows: list[Row]
 
+    @property
+    def for_people(self) -> "Table":
+        """The table without the rows and the columns in which every figure is hidden."""
+        rows = [row for row in self.rows if not all(c.is_hidden(row) for c in self.columns)]
+        columns = [column for column in self.columns if not all(map(column.is_hidden, rows))]
+        return Table(self.title, columns, rows)
+
 
 @dataclass(frozen=True)
 class Page:
@@ -51,7 +58,8 @@ class Page:
     @property
     def later_tables(self) -> list[Table]:
         """Those that people have not seen in the lead."""
-        return [table for table in self.tables if table not in self.lead]
+        tables = (table.for_people for table in self.tables if table not in self.lead)
+        return [table for table in tables if table.rows]
 
 
 def size_text(mib: float, digits: int = 2) -> str:

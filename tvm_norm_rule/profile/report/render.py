@@ -62,12 +62,8 @@ def _fitted(cells: list[list[str]], columns: list[Column]) -> list[list[str]]:
     return [[wrapped(text, width) for text, width in zip(row, widths)] for row in cells]
 
 
-def _is_left_out(column: Column, table: Table) -> bool:
-    return bool(table.rows) and all(map(column.is_hidden, table.rows))
-
-
 def _grid(table: Table, style: str, escape: Callable[[str], str]) -> str:
-    columns = [column for column in table.columns if not _is_left_out(column, table)]
+    columns = table.columns
     cells = [[_cell(row, column, escape) for column in columns] for row in table.rows]
     # Its two spare columns beside each heading would leave the names no room.
     with with_attributes(tabulate, MIN_PADDING=0):

@@ -59,12 +59,18 @@ CODE_COLUMNS = [
     Column("Spills (B)", "spill_bytes", "d"),
 ]
 VARIANT_COLUMN = Column("Schedule", "variant")
+
+
+def _is_on_first_screen(row: Row) -> bool:
+    return not row["what"].startswith("Peak")
+
+
 _WHOLE_STEP = [
-    _STEP,
-    Column("Of", "what"),
-    Column("Stock", "stock", ".6g"),
-    Column("With the rule", "rule", ".6g"),
-    Column("Change (%)", "change", "+.2f"),
+    Column("Step", "function", is_hidden=_is_on_first_screen),
+    Column("Of", "what", is_hidden=_is_on_first_screen),
+    Column("Stock", "stock", ".6g", _is_on_first_screen),
+    Column("With the rule", "rule", ".6g", _is_on_first_screen),
+    Column("Change (%)", "change", "+.2f", lambda _: True),
 ]
 
 

@@ -1,7 +1,7 @@
 """Runs a bench in a process of its own, as a fault on a GPU ends all CUDA work in a process.
 
 The two exchange lines of JSON through named pipes. compute-sanitizer may stand between them, and
-its manual does not promise to pass on standard input. This module is also the other's program.
+its manual does not promise to pass on standard input. The other's program is worker.py.
 """
 
 import contextlib
@@ -17,14 +17,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from pkgutil import resolve_name
-from typing import IO, Any
+from typing import Any
 
-from ..records import Kernel, ProfileError, decode, first_line
-from . import bundle
-from .bench import Bench, DeviceLost, Settings
+from ..records import Kernel, ProfileError, decode
+from .bench import Bench, Settings
 from .clocks import Reading
-from .machine import NoMachine, arch_of, find_machine
 
 _STANDARD_ERROR = 2
 # Ends the last line of replies once the process has ended. No line of JSON has it.
@@ -91,7 +88,7 @@ class IsolatedBench:
     ) -> None:
         job = [f"{kind.__module__}:{kind.__name__}", str(folder), asdict(settings)]
         python = [sys.executable, *(["-S"] if sys.flags.no_site else [])]
-        self._command = [*wrapper, *python, "-m", __name__, json.dumps(job)]
+        self._command = [*wrapper, *python, "-m", f"{__package__}.worker", json.dumps(job)]
         self._deadline = deadline
         self._patience = patience
         self._child: _Child | None = None
@@ -153,33 +150,3 @@ class IsolatedBench:
         status = self._child.process.returncode
         cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
         return {"lost": f"its process ended with {cause}"}
-
-
-def _serve(
-    kind: str, folder: str, settings: dict[str, Any], requests: IO[str], replies: IO[str]
-) -> None:
-    def reply(**message: object) -> None:
-        print(json.dumps(message), file=replies, flush=True)
-
-    try:
-        if isinstance(machine := find_machine("cuda"), NoMachine):
-            raise ProfileError(machine.reason)
-        load = bundle.loader(Path(folder), arch_of(machine))
-        bench = resolve_name(kind)(load, machine, Settings(**settings), lambda at: reply(at=at))
-        reply(environment=bench.environment, notes=bench.notes)
-        for line in requests:
-            stored, failed = json.loads(line)
-            kernel = decode(Kernel, stored)
-            clocks = bench.run(kernel, failed)
-            reply(done=asdict(kernel), clocks=clocks)
-    except Exception as error:
-        is_plain = isinstance(error, (DeviceLost, ProfileError))
-        reply(lost=str(error) if is_plain else first_line(error))
-        os._exit(1)  # freeing a tensor on a lost device would abort
-
-
-if __name__ == "__main__":
-    job, requests_path, replies_path = sys.argv[1:]
-    with open(requests_path) as requests, open(replies_path, "w") as replies:
-        kind, folder, settings = json.loads(job)
-        _serve(kind, folder, settings, requests, replies)
