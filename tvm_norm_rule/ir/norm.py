@@ -7,7 +7,6 @@ from typing import TypeVar
 from ..compat import Expr
 from .graph import Access, Load, Reduction, Value, ancestry, loads_in, reductions_in
 from .index import ONE, ZERO, Axis, Index, Predicate, axis, digits, flattened, product
-from .refusal import Refusal as Refusal  # it was released from here
 
 Number = TypeVar("Number", Index, Expr)
 
