@@ -35,6 +35,8 @@ from .trace import Read, Tracer, not_row_wise
 MAX_PARTS = 16
 # Each proposal is traced in full, and the first or second nearly always wins.
 _MAX_PROPOSALS = 4
+# The most columns that are packed into one element, and that one thread holds together.
+_VECTOR = 8
 
 Offsets = list[tuple[Buffer, Index]]
 
@@ -156,12 +158,32 @@ def _choose_axes(needs: _Needs) -> tuple[_Needs, list[Axis]]:
         for start in reversed(range(len(free) + 1)):  # any further axes repeat the row
             if product(a.extent for a in free[start:]) == needs.width:
                 return found, free[start:]
+        if _reduces_other_data(found) and len(free) > 1:  # then any run of elements is a row
+            return found, free[-1:]
         width = product(a.extent for a in free).nominal
         sums_each_row_once = found.box.size.nominal <= needs.total_count.nominal * width
         if width >= needs.width.nominal or sums_each_row_once:
             return found, free
     reason = "the views behind it scatter each row, so its sums would be done many times"
     raise Declined(Cause.NOT_ROW_WISE, reason)
+
+
+def _reduces_other_data(needs: _Needs) -> bool:
+    """Return whether all elements need the same results, of tensors that they do not read."""
+    reduced = {buffer for buffer, _ in needs.reduced_reads}
+    is_same_result = not any(total.axes for total in needs.totals)
+    return is_same_result and reduced.isdisjoint(buffer for buffer, _ in needs.reads)
+
+
+def _distinct_loads(part: Part) -> int:
+    """Count the loads, where those of neighbouring columns that share a vector count once."""
+    if part.column is None or part.width.alignment % _VECTOR:
+        return len(part.loads)
+    in_vector = {
+        part.column: axis("vector", part.width // _VECTOR) * _VECTOR + axis("lane", _VECTOR)
+    }
+    accesses = (load.access for load in part.loads)
+    return len({(each.buffer, each.offset.substituted(in_vector) // _VECTOR) for each in accesses})
 
 
 class _PartBuilder:
@@ -209,7 +231,8 @@ class _PartBuilder:
         errors = []
         for place in self._proposals(needs, in_order, known):
             try:
-                output = self._output(needs.box, place, is_first and place is in_order)
+                with self._tracer.attempt():
+                    output = self._output(needs.box, place, is_first and place is in_order)
             except Declined as declined:
                 errors.append(declined)
                 continue
@@ -222,7 +245,7 @@ class _PartBuilder:
             candidates.append(part)
         if not candidates:
             raise errors[0] if errors else not_row_wise()
-        self.part = min(candidates, key=lambda part: len(part.loads))
+        self.part = min(candidates, key=_distinct_loads)
 
     def _shares_work(self, part: Part, output: Output) -> bool:
         """Return whether the output needs no new reduction, or shares a load of the rows."""
@@ -236,6 +259,9 @@ class _PartBuilder:
         seen = {in_order}
         if in_order:
             yield in_order
+        if packed := self._packed_place(needs):
+            seen.add(packed)
+            yield packed
         axes = [*self.part.rows, *self._column.axes]
         first_read = dict(reversed(known))
         for buffer, offset in needs.reads:
@@ -249,6 +275,14 @@ class _PartBuilder:
             if place not in seen:
                 seen.add(place)
                 yield place
+
+    def _packed_place(self, needs: _Needs) -> Place | None:
+        """Return every k-th column, if it has an integer for so many. Those may be packed in it."""
+        count = (self.part.row_count * self.part.width).divided(needs.box.size)
+        is_integer = "int" in str(needs.box.producer.store.buffer.dtype)
+        if not is_integer or count is None or count.constant not in (2, 4, _VECTOR):
+            return None
+        return Place(*divmod(_linear_index(needs.box.axes) * count, self.part.width))
 
     def _output(self, box: Box, place: Place, is_own_place: bool) -> Output:
         """Return the output that writes the box, with each element at its place in the part.

@@ -16,6 +16,9 @@ from .indices import Sizes, arithmetic
 from .producers import Producer, read_producers
 
 Point = tuple[Index, ...]
+# One thread does a reduction of so few terms, as over a token's experts, without any loop.
+MOST_SHORT_TERMS = 16
+
 Loops = dict[tirx.Var, Index]
 
 
@@ -81,6 +84,7 @@ class Program:
         self.params = [buffer for buffer in compat.buffer_params(func) if buffer is not None]
         self.sizes = Sizes([*self.params, *self._producers])
         self._box = cache(self._read_box)
+        self.is_short = cache(self._is_short)
 
     def outputs(self) -> list[Box]:
         """Return all that is written to a parameter. Decline if an element is written twice."""
@@ -109,6 +113,32 @@ class Program:
                 reason = f"the block of {producer.name} has an assertion, and writes no parameter"
                 raise Declined(Cause.UNSUPPORTED, reason)
         return boxes
+
+    def width(self, reduction: Producer) -> Index:
+        """Return its number of terms."""
+        return product(self.sizes.extents(reduction)[loop] for loop in reduction.reduced)
+
+    def _is_short(self, reduction: Producer) -> bool:
+        """Return whether it has few terms, and is no statistic of a norm's own rows.
+
+        That holds for integers, as where values are packed, and in front of a wider reduction.
+        """
+        width = self.width(reduction).constant
+        if not width or width > MOST_SHORT_TERMS:
+            return False
+        if "int" in str(reduction.store.buffer.dtype):
+            return True
+        behind = {reduction.store.buffer}
+        producers = (each for group in self._producers.values() for each in group)
+        for producer in sorted(producers, key=lambda each: each.position):
+            loads = (
+                n for n in producer.nodes_in(producer.store.value) if isinstance(n, compat.Load)
+            )
+            if not behind.isdisjoint(map(compat.loaded_buffer, loads)):
+                behind.add(producer.store.buffer)
+                if producer.init is not None and self.width(producer).nominal > MOST_SHORT_TERMS:
+                    return True
+        return False
 
     def overwriters(self, buffer: Buffer, reader: Producer) -> list[Producer]:
         """Return the producers that update a parameter in place, once `reader` has loaded it."""

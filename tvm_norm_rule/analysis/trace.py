@@ -1,6 +1,7 @@
 """Follows an element of an output back to the inputs, and gives the graph of values."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -8,7 +9,7 @@ from tvm import tirx
 
 from .. import compat
 from ..compat import Buffer, Expr, Op
-from ..ir.graph import Branch, Reducer, Value, ancestry, is_call
+from ..ir.graph import Branch, Reducer, Value, ancestry, is_call, is_operation
 from ..ir.index import (
     COLUMN,
     ONE,
@@ -20,11 +21,10 @@ from ..ir.index import (
     digits,
     in_bounds,
     predicate,
-    product,
 )
 from ..ir.norm import Check
 from ..ir.refusal import Cause, Declined
-from ..ir.values import ValueFactory, check_depth, literal_of, lookup
+from ..ir.values import HALF_TYPES, ValueFactory, check_depth, literal_of, lookup
 from .indices import MAX_KEY_LENGTH, arithmetic, chosen
 from .producers import Producer, same_element
 from .program import Box, Loops, Point, Program
@@ -101,6 +101,18 @@ class Tracer:
         element = _Element(store.buffer, tuple(point), box.producer)
         return element.point, self._element(element, box.loops)
 
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Forget what was read if the trace is declined, so that it suggests no later place."""
+        reads = len(self.reads)
+        elements = dict(self._elements)
+        try:
+            yield
+        except Declined:
+            del self.reads[reads:]
+            self._elements = elements
+            raise
+
     def checks(self, box: Box, stored: Value) -> tuple[Check, ...]:
         """Return the producer's own assertions, and that each looked-up index is within bounds."""
         producer = box.producer
@@ -137,7 +149,12 @@ class Tracer:
         if element in self._elements:
             return self._elements[element]
         buffer, point, producer = element
-        width = self._width(producer) if producer and producer.init is not None else None
+        loops = loops or (self._program.loops_at(producer, point) if producer else {})
+        is_reduction = producer is not None and producer.init is not None
+        is_unrolled = producer is not None and is_reduction and self._unrolls(producer, loops)
+        width = (
+            self._program.width(producer) if producer and is_reduction and not is_unrolled else None
+        )
         self.reads.append(Read(buffer, point, self._open_reductions > 0, width))
         self._count_work()
 
@@ -145,8 +162,10 @@ class Tracer:
         if producer is None:
             value = self._make.load(self._sizes.access(buffer, point))
         else:
-            iteration = _Iteration(producer, loops or self._program.loops_at(producer, point))
-            if width is None:
+            iteration = _Iteration(producer, loops)
+            if is_unrolled:
+                value = self._unrolled(iteration)
+            elif width is None:
                 value = self._value(producer.store.value, iteration)
             else:
                 value = self._reduction(iteration, width)
@@ -160,8 +179,29 @@ class Tracer:
                 Cause.TOO_LARGE, f"an element is made from more than {_MAX_READS} others"
             )
 
-    def _width(self, producer: Producer) -> Index:
-        return product(self._sizes.extents(producer)[loop] for loop in producer.reduced)
+    def _unrolls(self, producer: Producer, loops: Loops) -> bool:
+        """Return whether one thread is to do all of a reduction, as a few plain operations."""
+        if not self._program.is_short(producer):
+            return False
+        if "float" not in str(producer.store.buffer.dtype):
+            return True
+        place, along = _place_and_columns(loops)
+        return not (along and _is_group(along, self._program.width(producer), place))
+
+    def _unrolled(self, iteration: _Iteration) -> Value:
+        producer = iteration.producer
+        op, _, term = _read_reduction(producer)
+        extents = [self._sizes.extents(producer)[loop] for loop in producer.reduced]
+        dtype = str(producer.store.buffer.dtype)
+        # As any 16-bit sum, it is rounded once.
+        wide = "float32" if dtype in HALF_TYPES else dtype
+        total: Value = self._make.cast(self._make.scalar(producer.init), wide)
+        for at in range(self._program.width(producer).constant or 0):
+            loops = iteration.loops | dict(zip(producer.reduced, digits(Index.of(at), extents)))
+            value = self._make.cast(self._value(term, _Iteration(producer, loops)), wide)
+            is_first_term = op is Op.ADD and at == 0
+            total = value if is_first_term else self._make.operation(op, wide, total, value)
+        return self._make.cast(total, dtype)
 
     def _reduction(self, iteration: _Iteration, width: Index) -> Value:
         """Return the result of a reduction, whose terms are the columns or a group of them."""
@@ -170,10 +210,11 @@ class Tracer:
         producer = iteration.producer
         op, identity, term = _read_reduction(producer)
         # If which result is needed depends on the column, each covers just a group of columns.
-        place = [index.without_promises for index in iteration.loops.values()]
-        along = {each for index in place for each in index.axes if each.is_column}
+        place, along = _place_and_columns(iteration.loops)
         if along:
-            position = _member_of_group(along, width, place)
+            if not _is_group(along, width, place):
+                raise not_row_wise()
+            position = next(iter(along)).index % width
             is_term = ONE
         else:
             position, is_term = self._column_of_term(width)
@@ -186,6 +227,11 @@ class Tracer:
         self._open_reductions -= 1
         value = self._make.branch(is_term, value, self._make.constant(identity, value.dtype))
         reducer = Reducer(op, identity, width.constant if along else None)
+        if op is Op.ADD and _is_count(value):  # as of a mask; the kernel sums only floats
+            counted = self._make.cast(
+                value, "float32" if _is_exact_in_float32(width) else "float64"
+            )
+            return self._make.cast(self._make.reduce(reducer, counted, along), value.dtype)
         return self._make.reduce(reducer, value, along)
 
     def _column_of_term(self, width: Index) -> tuple[Index, Index]:
@@ -382,17 +428,29 @@ def _assuming(condition: Index, known: Atom, truth: int) -> Index:
     return condition - with_it + (with_it.divided(known.index) or ZERO) * truth
 
 
-def _member_of_group(along: set[Axis], size: Index, place: list[Index]) -> Index:
-    """Return a column's position in its group. Decline unless `place` is the same in each group."""
+def _place_and_columns(loops: Loops) -> tuple[list[Index], set[Axis]]:
+    """Return which result of a reduction is needed, and the columns on which that depends."""
+    place = [index.without_promises for index in loops.values()]
+    return place, {each for index in place for each in index.axes if each.is_column}
+
+
+def _is_group(along: set[Axis], size: Index, place: list[Index]) -> bool:
+    """Return whether `place` is the same within each group of so many neighbouring columns."""
     column, *others = along
     count = column.extent.divided(size)
     if others or size.constant not in GROUP_SIZES or count is None:
-        raise not_row_wise()
+        return False
     member = axis("member", size)
     in_groups = {column: axis("group", count) * size + member}
-    if any(member.axes & index.substituted(in_groups).axes for index in place):
-        raise not_row_wise()
-    return column.index % size
+    return not any(member.axes & index.substituted(in_groups).axes for index in place)
+
+
+def _is_count(term: Value) -> bool:
+    return "int" in term.dtype and is_operation(term, Op.CAST) and term.args[0].dtype == "bool"
+
+
+def _is_exact_in_float32(count: Index) -> bool:
+    return count.constant is not None and count.constant <= 1 << 24
 
 
 def _read_reduction(producer: Producer) -> tuple[Op, float, Expr]:

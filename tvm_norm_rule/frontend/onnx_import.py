@@ -68,8 +68,9 @@ def _importer_class() -> type:
     from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
 
     from ..workarounds import onnx_nodes, onnx_operators
+    from . import onnx_quantisation
 
-    converters = _NORMS | onnx_operators.CONVERTERS
+    converters = _NORMS | onnx_operators.CONVERTERS | onnx_quantisation.CONVERTERS
 
     class Importer(ONNXGraphImporter):
         _params: dict[str, tuple]

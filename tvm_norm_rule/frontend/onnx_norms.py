@@ -90,7 +90,11 @@ def _instance_norm(node: Node) -> relax.Expr:
 def _batch_norm(node: Node) -> relax.Expr:
     """Spell out training, where TVM weights the running statistics wrongly."""
     if not node.attrs.get("training_mode", 0):
-        return node.stock(node.inputs)
+        has_stored_statistics = all(node.value_of(node.inputs[at]) is not None for at in (3, 4))
+        is_inference = node.attrs["tvm_custom"]["num_outputs"] == 1 and node.opset >= 9
+        if has_stored_statistics or not is_inference:
+            return node.stock(node.inputs)
+        return _with_given_statistics(node)
     x = widened(node.emit, node.inputs[0])
     axes = [0, *range(2, node.rank)]
     scale, bias = (node.per_channel(node.inputs[i], node.rank) for i in (1, 2))
@@ -106,6 +110,18 @@ def _batch_norm(node: Node) -> relax.Expr:
     mean = running(node.inputs[3], op.mean(x, axes))
     variance = running(node.inputs[4], op.variance(x, axes))
     return relax.Tuple([converted(node.emit, y, node.dtype), mean, variance])
+
+
+def _with_given_statistics(node: Node) -> relax.Expr:
+    """Spell it out, as it may be the end of a layer norm. tf2onnx writes Keras's that way."""
+    x = widened(node.emit, node.inputs[0])
+    wide = compat.tensor_dtype(x)
+    scale, bias, mean, variance = (
+        node.per_channel(converted(node.emit, node.inputs[at], wide), node.rank)
+        for at in range(1, 5)
+    )
+    y = node.emit((x - mean) * op.rsqrt(variance + relax.const(node.eps(), wide)))
+    return converted(node.emit, affine(node.emit, y, scale, bias), node.dtype)
 
 
 def _group_norm(node: Node) -> relax.Expr:

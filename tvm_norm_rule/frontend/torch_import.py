@@ -34,6 +34,7 @@ def from_exported_program(
     import torch  # here, as only those who call this need it
 
     from ..workarounds.torch_sizes import NeedsWholeSlices
+    from .torch_bits import restore_e8m0_results
     from .torch_importer import Importer
 
     if not isinstance(exported_program, torch.export.ExportedProgram):
@@ -43,6 +44,7 @@ def from_exported_program(
         )
     users_own = dict(custom_convert_map or {})
     program = _without_writes(exported_program, run_ep_decomposition)
+    restore_e8m0_results(program)
     written = [tensor.name for tensor, _ in torch_writes.written_tensors(program).values()]
     if written:
         torch_writes.restore_writes(program, keep_params_as_input)
@@ -74,6 +76,8 @@ def _without_writes(program: Any, decomposes: bool) -> Any:
     """Return a program whose operators all make new tensors. If it had others, that is a copy."""
     import torch
 
+    from .torch_bits import e8m0_results
+
     schemas = ((node, getattr(node.target, "_schema", None)) for node in program.graph.nodes)
     writing = [node for node, schema in schemas if schema and schema.is_mutable]
     written = list(torch_writes.written_tensors(program))
@@ -87,7 +91,10 @@ def _without_writes(program: Any, decomposes: bool) -> Any:
     for node in writing:
         torch_writes.check_unshared(program, node)
     if not decomposes:
-        return program.run_decompositions({}) if writing or written else program
+        is_changed = writing or written or e8m0_results(program)
+        return program.run_decompositions({}) if is_changed else program
+
+    from ..workarounds.torch_operators import BORDERS
 
     aten = torch.ops.aten
     decompositions = torch.export.default_decompositions()
@@ -97,6 +104,9 @@ def _without_writes(program: Any, decomposes: bool) -> Any:
     # PyTorch spells a roll as lookups, each a launch. TVM spells it as slices, which fuse.
     if _rolls_are_static(program):
         del decompositions[aten.roll.default]
+    # The same goes for a border, which TVM has as one operator.
+    for name in BORDERS:
+        decompositions.pop(getattr(aten, name).default, None)
     # On a GPU, PyTorch would otherwise choose one of its own attention kernels, which TVM lacks.
     attention = torch.nn.attention
     with attention.sdpa_kernel(attention.SDPBackend.MATH) if _is_on_gpu(program) else nullcontext():

@@ -14,11 +14,12 @@ from ..workarounds.narrow_floats import FP8_TYPES
 from ..workarounds.torch_arguments import WatchedArguments, by_tvm
 from ..workarounds.torch_nodes import Converter, convert_rightly
 from ..workarounds.torch_promotion import dtype_name
-from . import torch_norms, torch_writes
+from . import torch_bits, torch_norms, torch_writes
 from .limits import naming, no_converter
 
 _OWN_CONVERTERS = (
     torch_norms.CONVERTERS
+    | torch_bits.CONVERTERS
     | torch_operators.CONVERTERS
     | torch_sizes.CONVERTERS
     | torch_writes.CONVERTERS
@@ -109,6 +110,7 @@ class Importer(ExportedProgramImporter):
 
 def _checked(convert: Converter | None, node: Any, importer: Importer) -> Any:
     with naming(partial(_described, node)):
+        torch_bits.check_e8m0(node)
         return importer.sizes.following(partial(convert_rightly, convert, node, importer), node)
 
 

@@ -97,8 +97,8 @@ class _Round:
                 continue
             region = _best_region(seed, regions, self._outliner)
             if isinstance(region, Refusal):
-                # An operator is never in pieces, and a write is no norm.
-                if seed.root.op not in WHOLE_NORMS and not seed.is_write:
+                # An operator is never in pieces, and neither a write nor a scale is a norm.
+                if not (seed.root.op in WHOLE_NORMS or seed.is_write or seed.is_tensor_scale):
                     self.left.append(LeftNorm(name, seed.root.binding.var, region))
             elif region is not seed.stock_kernel:
                 kind = self._outliner.outline(region)

@@ -12,14 +12,17 @@ from tvm.s_tir.dlight.base import get_bytes
 
 from .. import compat
 from ..analysis.indices import Sizes
+from ..analysis.program import MOST_SHORT_TERMS
 from ..compat import BROADCAST, OPAQUE, TIR_CALLS, op_name
+from ..frontend.elementwise import OPERATOR_ATTRIBUTE
 from ..ir.shapes import Shape, shape_of
 from ..writes.kernels import assigned_shape, is_assignment
 from ..writes.order import written_by
 from .stock import StockFusion
 
 RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten")
-# Each element of their result is one of an operand's.
+_REDUCTIONS = ("sum", "mean", "nn.softmax")
+# Each element of their result is one of an operand's, or a constant.
 _VIEWS = (
     *RESHAPES,
     "permute_dims",
@@ -32,6 +35,7 @@ _VIEWS = (
     "broadcast_to",
     "tile",
     "repeat",
+    "nn.pad",
 )
 
 
@@ -55,7 +59,8 @@ class Node:
     kernel: list["Node"] | None = None  # the nodes that TVM would fuse it with, itself included
     region: "Region | None" = None
     is_gone: bool = False  # a region has replaced it
-    is_half_norm: bool = False  # the root of one half of a norm that takes two kernels
+    vouched_kind: str | None = None  # of the kernel around this root, if that is no whole norm
+    is_operator: bool = True  # or it is a call of someone's own TIR
     assigns_to: relax.Expr | None = None  # the tensor that it writes, if it may join a kernel
     assigns_a_part: bool = False  # and it leaves other elements of that as they are
     overwritten_by: list["Node"] = field(default_factory=list)  # the writes to what it reads
@@ -81,6 +86,21 @@ class Node:
             return False
         source, result = (compat.tensor_dtype(e) for e in (self.args[0], self.binding.var))
         return bool(get_bytes(source) <= get_bytes(result))
+
+    @cached_property
+    def terms(self) -> int | None:
+        """How many elements each of its results is reduced from, if that is a fixed number."""
+        shape = shape_of(self.args[0]) if self.op in _REDUCTIONS else None
+        if not shape:
+            return None
+        axes = self.binding.value.attrs.axis
+        axes = range(len(shape)) if axes is None else [axes] if self.op == "nn.softmax" else axes
+        extents: list = [shape[int(axis)] for axis in axes]
+        return math.prod(extents) if all(isinstance(each, int) for each in extents) else None
+
+    @property
+    def is_short_reduction(self) -> bool:
+        return 0 < (self.terms or 0) <= MOST_SHORT_TERMS
 
     @cached_property
     def leaves_block(self) -> bool:
@@ -189,6 +209,8 @@ def read_graph(block: relax.DataflowBlock, stock: StockFusion) -> list[Node]:
             _size_of(compat.type_of(var), sizes),
             library_calls_before,
         )
+        if op_name(value) == "call_tir":
+            node.is_operator = OPERATOR_ATTRIBUTE in stock.mod[value.args[0]].attrs
         # It is declared pure, but nothing shows that it leaves its arguments and their aliases be.
         library_calls_before += op_name(value) in ("call_pure_packed", "call_dps_packed")
         if var in stock.kernel and not constant:
@@ -241,7 +263,8 @@ def _is_view(binding: relax.Binding, operands: list[Node], stock: StockFusion) -
         return False
     if isinstance(value, relax.TupleGetItem):
         return any(operand.is_view and operand.op == "split" for operand in operands)
-    if op_name(value) not in _VIEWS or binding.var not in stock.pattern:
+    is_size = op_name(value) == "arange" and shape_of(binding.var) == (1,)  # as a tensor
+    if not (is_size or op_name(value) in _VIEWS) or binding.var not in stock.pattern:
         return False
     if op_name(value) == "split":  # a whole tuple cannot be a kernel's result
         if not isinstance(binding.var, relax.DataflowVar) or not hasattr(

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 
 from tvm import relax
 
@@ -10,13 +11,18 @@ from ..analysis.placement import MAX_PARTS
 from ..compat import tensor_dtype
 from .graph import RESHAPES, Node, Region, in_order
 from .seeds import Seed
+from .tensor_scales import EXTREMES
 
 # Far more than two norms with a rotation each. It bounds the work for each norm.
 _MAX_NODES = 96
 # More readers than this share a tensor across layers, and are no parts of one packed tensor. Every
 # norm would try them all.
 _MAX_SIBLINGS = 16
-_EXTREMES = ("max", "min")
+# Up to here a row loads its weights early with any threads, so it loses nothing beside another.
+_WIDEST_PAIRED_ROW = 4096
+# A row gets the wider one's threads, unless it is within one warp.
+_WIDEST_ROW_IN_WARP = 1024
+_VECTOR = 8
 _REPEATS = ("broadcast_to", "tile", "repeat")
 _JOINS = ("concat", "stack")
 _SLICES = ("split", "item", "strided_slice", "take")
@@ -32,6 +38,8 @@ class Reach:
     views_upstream: bool = True
     extremes: bool = True  # the maximum of dynamic quantisation
     other_norms: bool = True
+    short_reductions: bool = False  # over a few streams or experts, or of integers that are packed
+    next_norm: bool = False  # of the same rows, although it has nothing else in common
     writes: bool = False  # assignments in place
     counters: bool = True  # such assignments to a length, which all rows may have to read first
     beside_writes: bool = False  # independent work that shares an input with what is written
@@ -42,6 +50,8 @@ class Neighbourhood:
 
     def __init__(self, nodes: list[Node], seeds: list[Seed]) -> None:
         self.seed_of = {node: seed for seed in seeds for node in seed.nodes}
+        norms = [seed for seed in seeds if not seed.is_write]
+        self._next_norm = dict(pairwise(norms))
         self.readers: dict[relax.Expr, list[Node]] = defaultdict(list)
         for node in (node for node in nodes if node.is_view or node.op == "astype"):
             self.readers[node.args[0]].append(node)
@@ -52,6 +62,17 @@ class Neighbourhood:
         self._neighbours: dict[Node, list[Node]] = defaultdict(list)
         if self.feeds_write:
             self._find_neighbours(nodes)
+
+    def next_alike(self, seed: Seed) -> Seed | None:
+        """Return the next norm, if it has the same rows and the two lose nothing in one launch."""
+        other = self._next_norm.get(seed)
+        widths = [each.last_width for each in (seed, other) if each]
+        if other is None or seed.extents[:-1] != other.extents[:-1] or None in widths:
+            return None
+        narrow, wide = sorted(filter(None, widths))
+        fills_its_threads = narrow <= _WIDEST_ROW_IN_WARP or 2 * narrow >= wide
+        has_vectors = narrow % _VECTOR == 0 and wide % _VECTOR == 0
+        return other if fills_its_threads and has_vectors and wide <= _WIDEST_PAIRED_ROW else None
 
     def beside(self, node: Node) -> list[Node]:
         """Return the nodes that read one of its operands just before it or just after it."""
@@ -90,6 +111,8 @@ class Growth:
         self._around = around
         self._makes_cycle = makes_cycle
         self._size = seed.size
+        if reach.next_norm and (other := around.next_alike(seed)):
+            self._add_seed(other.root)
         # One step can remove the cycle that stood in the way of another.
         before = None
         while before != (self.region.members, self.region.copies):
@@ -106,12 +129,15 @@ class Growth:
         queue = in_order(self.region.members)
         for node in queue:
             for user in in_order({each for each in node.users if _can_follow(each, node)}):
-                is_extreme = user.op in _EXTREMES and self._reach.extremes
+                is_extreme = user.op in EXTREMES and self._reach.extremes
+                is_packing = self._is_short(user) and "int" in tensor_dtype(user.binding.var)
                 is_small = user.size <= max(node.size, self._size)
                 fits = user.is_view or is_small or user.assigns_to is not None
                 if user in self._around.seed_of:
                     queue += self._add_seed(user) if fits else []
-                elif fits and self._is_free(user, self._reach.views_downstream, is_extreme):
+                elif fits and self._is_free(
+                    user, self._reach.views_downstream, is_extreme or is_packing
+                ):
                     queue += self._add([user])
 
     def _grow_upstream(self) -> None:
@@ -125,7 +151,7 @@ class Growth:
                     queue += self._add_seed(node) if _can_follow(user, node) else []
                 elif node in self._around.seed_of:
                     queue += self._add_seed(node) if is_whole else []
-                elif not self._is_free(node, self._reach.views_upstream):
+                elif not self._is_free(node, self._reach.views_upstream, self._is_short(node)):
                     continue
                 elif is_whole and self._reach.upstream and self._needs_own_kernel(node):
                     queue += self._add([node])
@@ -184,10 +210,13 @@ class Growth:
                     stack.append(operand)
         return True
 
-    def _is_free(self, node: Node, views: bool, is_extreme: bool = False) -> bool:
+    def _is_short(self, node: Node) -> bool:
+        return self._reach.short_reductions and node.is_short_reduction
+
+    def _is_free(self, node: Node, views: bool, may_reduce: bool = False) -> bool:
         # Someone's own TIR joins only where the norm cannot do without it.
-        is_plain = (node.elementwise and node.op != "call_tir") or (views and node.is_view)
-        return (is_plain or is_extreme) and self._is_available(node)
+        is_plain = (node.elementwise and node.is_operator) or (views and node.is_view)
+        return (is_plain or may_reduce) and self._is_available(node)
 
     def _is_available(self, node: Node) -> bool:
         crosses_library = node.library_calls_before != self._seed.root.library_calls_before
@@ -200,6 +229,8 @@ class Growth:
             is_in_reach = self._reach.writes and (
                 self._reach.counters or not _is_counter(seed.root)
             )
+        if seed.is_tensor_scale or self._seed.is_tensor_scale:  # it waits for all rows
+            return []
         may_join = is_in_reach and all(map(self._is_available, seed.nodes))
         return self._add(seed.nodes) if may_join else []
 

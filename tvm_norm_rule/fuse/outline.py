@@ -100,10 +100,10 @@ def _checked_kernel(mod: tvm.IRModule) -> _Lowered | Refusal:
         first_line = str(error).strip().partition("\n")[0]
         reason = f"TVM's FuseTIR cannot make one function of its steps ({first_line})"
         return Refusal(reason, Cause.IN_PIECES)
-    kernel = _without_receipts(fused["group"])
+    kernel = _without_receipts(fused["group"]).with_attr(UNALIASED_ATTRIBUTE, True)
     main = fused["main"]
-    for name in (name for name in (KIND_ATTRIBUTE, UNALIASED_ATTRIBUTE) if name in mod.attrs):
-        kernel = kernel.with_attr(name, mod.attrs[name])
+    if KIND_ATTRIBUTE in mod.attrs:
+        kernel = kernel.with_attr(KIND_ATTRIBUTE, mod.attrs[KIND_ATTRIBUTE])
     norm = match(kernel)
     if isinstance(norm, Refusal):
         return norm
@@ -178,8 +178,6 @@ def _group(region: Region, source: tvm.IRModule) -> _Group:
         mod = _as_function(region, inputs, sizes, source)
     if region.kind:
         mod = mod.with_attr(KIND_ATTRIBUTE, region.kind)
-    if _tensors_written(region):
-        mod = mod.with_attr(UNALIASED_ATTRIBUTE, True)
     return _Group(mod, inputs, sizes)
 
 

@@ -15,6 +15,7 @@ from ..workarounds.rewriting import map_calls
 from ..workarounds.slice_scatter import expand_slice_scatter
 from .seeds import may_hold_norms
 from .stock import ops_in
+from .tensor_scales import by_rows
 
 _NORM_OPERATORS = (*WHOLE_NORMS, "nn.group_norm", "nn.instance_norm")
 
@@ -22,7 +23,7 @@ _NORM_OPERATORS = (*WHOLE_NORMS, "nn.group_norm", "nn.instance_norm")
 def fix_operators(mod: tvm.IRModule) -> tvm.IRModule:
     """Spell out the operators that TVM refuses to build, or builds with a wrong result."""
     mod = map_calls(fix_other_operators(mod), expand_whole_norm, expand_groups)
-    return map_calls(mod, widen_mean, where=may_hold_norms)
+    return map_calls(mod, widen_mean, by_rows, where=may_hold_norms)
 
 
 def fix_other_operators(mod: tvm.IRModule) -> tvm.IRModule:

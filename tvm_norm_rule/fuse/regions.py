@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ..ir.norm import GLOBAL_RESPONSE_NORM, WRITE
+from ..ir.norm import WRITE
 from ..ir.refusal import Cause, Refusal
 from .cost import added_launches, regrouped, rereads_too_much, trimmed
 from .graph import Node, Region
@@ -19,6 +19,8 @@ _REACHES_WITH_WRITES = (
     Reach(writes=True, counters=False),
 )
 _REACHES = (
+    Reach(short_reductions=True, next_norm=True),
+    Reach(short_reductions=True),
     Reach(),
     Reach(other_norms=False),
     Reach(extremes=False),
@@ -55,6 +57,8 @@ class Regions:
         seen = []
         with_writes = _REACHES_WITH_WRITES if self._around.feeds_write else ()
         for reach in (*with_writes, *_REACHES):
+            if reach.next_norm and not self._around.next_alike(seed):
+                continue
             grown = Growth(seed, reach, self._around, self._makes_cycle).region
             if reach.upstream and rereads_too_much(grown, seed):
                 reach = replace(reach, upstream=False)
@@ -70,8 +74,8 @@ class Regions:
                 yield replace(region, kind=self._vouched_kind(region))
 
     def _vouched_kind(self, region: Region) -> str | None:
-        if any(node.is_half_norm for node in region.members):
-            return GLOBAL_RESPONSE_NORM
+        if kinds := [node.vouched_kind for node in region.members if node.vouched_kind]:
+            return kinds[0]
         seeds = (self._around.seed_of[node] for node in region.members if self._is_seed(node))
         return WRITE if all(seed.is_write for seed in seeds) else None
 

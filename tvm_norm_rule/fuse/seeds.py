@@ -14,12 +14,16 @@ from tvm import relax
 
 from .. import compat
 from ..compat import WHOLE_NORMS
+from ..ir.norm import GLOBAL_RESPONSE_NORM, TENSOR_SCALE
 from ..ir.shapes import Shape, shape_of
 from .graph import Node, Region, without_units
 from .stock import ops_in
+from .tensor_scales import is_merge, kernels_behind
 
 _ROOTS = ("sqrt", "rsqrt", "power", "std")
 _REDUCTIONS = ("mean", "sum", "variance", "std")
+# By these, padding is left out of a sum.
+_MASKINGS = ("multiply", "where")
 # Longer than any chain from a sum to the scaling in a real norm. It bounds the search.
 _REACH = 12
 # Enough for a conversion and a product with the weight, in either order, and a constant factor.
@@ -38,6 +42,10 @@ class Seed:
     def is_write(self) -> bool:
         return self.root.assigns_to is not None
 
+    @property
+    def is_tensor_scale(self) -> bool:
+        return self.root.vouched_kind == TENSOR_SCALE
+
     @cached_property
     def size(self) -> int:
         """The number of elements that it normalises, for ranking only."""
@@ -51,6 +59,18 @@ class Seed:
         shape = shape_of(self.root.binding.var) or ()
         extents = (shape[int(axis)] for axis in self.root.binding.value.attrs.axes)
         return math.prod(extent for extent in extents if isinstance(extent, int))
+
+    @property
+    def last_width(self) -> int | None:
+        """The width of its rows, if they are its last axis and that is static."""
+        width = self.extents[-1] if self.extents and not self.root.vouched_kind else None
+        for node in (each for each in self.nodes if each.op in (*WHOLE_NORMS, *_REDUCTIONS)):
+            attrs = node.binding.value.attrs
+            axes = attrs.axes if node.op in WHOLE_NORMS else attrs.axis
+            rank = compat.type_of(node.args[0]).ndim
+            if [int(axis) % rank for axis in axes or ()] != [rank - 1]:
+                return None
+        return width if isinstance(width, int) and width else None
 
     @cached_property
     def stock_kernel(self) -> Region | None:
@@ -91,28 +111,55 @@ def find_seeds(nodes: list[Node]) -> list[Seed]:
 def _seeds_at(root: Node) -> list[Seed]:
     if root.assigns_to is not None:
         return [Seed(root, {root}, ())]
+    if is_merge(root):
+        return _seeds_of_tensor_scale(root)
     if root.op in WHOLE_NORMS:
         known = all(shape_of(arg) is not None for arg in root.binding.value.args)
         return [Seed(root, {root}, root.extents)] if known and root.extents is not None else []
     if root.op not in _ROOTS or (root.op == "power" and not _has_exponent(root, 0.5, -0.5)):
         return []
     nodes = _statistic(root, _REACH)
-    shapes = {shape_of(n.binding.value.args[0]) for n in nodes if n.op in _REDUCTIONS}
-    extents = {without_units(shape) for shape in shapes}
-    full = extents.pop() if len(extents) == 1 else None
+    full = _summed_extents(nodes)
     if full is None:
         return []
     scaling = _scaling(root, full, _REACH, is_lone=root.extents == full)
     if not scaling:
         return []
     if second := _second_half(root, scaling, full):
-        root.is_half_norm = second.root.is_half_norm = True
+        root.vouched_kind = second.root.vouched_kind = GLOBAL_RESPONSE_NORM
         return [Seed(root, nodes, full), second]
     nodes |= scaling
     for node in [n for n in scaling if n.extents == full]:
         numerators = (o for o in node.operands if o.extents == full and o not in nodes)
         nodes = nodes.union(*(_numerator(o, nodes, _NUMERATOR_REACH) for o in numerators))
     return [Seed(root, nodes, full)]
+
+
+def _summed_extents(nodes: set[Node]) -> Shape | None:
+    """Return those of what the sums are over. A mask that is counted may have fewer."""
+    shapes = {shape_of(node.args[0]) for node in nodes if node.op in _REDUCTIONS}
+    if not shapes or None in shapes:
+        return None
+    if len(set(map(without_units, shapes))) == 1:
+        return without_units(shapes.pop())
+    for largest in shapes:
+        pairs = (
+            pair for shape in shapes for pair in zip(reversed(shape or ()), reversed(largest or ()))
+        )
+        if all(own in (1, full) for own, full in pairs) and len(largest or ()) == max(
+            len(s or ()) for s in shapes
+        ):
+            return without_units(largest)
+    return None
+
+
+def _seeds_of_tensor_scale(merge: Node) -> list[Seed]:
+    seeds = []
+    for nodes in kernels_behind(merge):
+        root = min(nodes, key=lambda node: node.position)
+        root.vouched_kind = TENSOR_SCALE
+        seeds.append(Seed(root, nodes, ()))
+    return seeds
 
 
 def _summed_tensor(reduction: Node) -> tuple[relax.Expr, Shape | None]:
@@ -174,10 +221,20 @@ def _with(node: Node, found: list[set[Node]]) -> set[Node]:
 def _statistic(node: Node, reach: int) -> set[Node]:
     """Return what computes this value for each row from sums, or nothing if no sum does."""
     if node.op in _REDUCTIONS and not node.constant:
+        if "int" in compat.tensor_dtype(node.binding.var):
+            return _count(node)
         return {node}.union(*(_summed(operand, reach - 1) for operand in node.operands))
     if reach <= 0 or not node.elementwise:
         return set()
     return _with(node, [_statistic(operand, reach - 1) for operand in node.operands])
+
+
+def _count(total: Node) -> set[Node]:
+    """Return a sum of truth values with its conversion. The rule sums no other integers."""
+    casts = {node for node in total.operands if node.op == "astype"}
+    return (
+        {total, *casts} if any(compat.tensor_dtype(c.args[0]) == "bool" for c in casts) else set()
+    )
 
 
 def _summed(node: Node, reach: int) -> set[Node]:
@@ -188,8 +245,10 @@ def _summed(node: Node, reach: int) -> set[Node]:
     if scaled or _is_square(node):
         centred = (_centred(operand, reach - 1) for operand in node.operands)
         return {node}.union(scaled, *centred)
-    if node.op in ("astype", "multiply", "divide") and len(node.operands) == 1:
-        return _with(node, [_summed(node.operands[0], reach - 1)])
+    is_scaled = node.op in ("astype", "multiply", "divide") and len(node.operands) == 1
+    if is_scaled or node.op in _MASKINGS:
+        operands = node.operands if is_scaled else filter(_is_square, node.operands)
+        return _with(node, [_summed(operand, reach - 1) for operand in operands])
     return _centred(node, reach)
 
 
@@ -197,12 +256,16 @@ def _centred(node: Node, reach: int) -> set[Node]:
     """Return `x - mean(x)` with any casts behind it, or nothing."""
     if reach <= 0 or not node.elementwise:
         return set()
-    if node.op == "astype":
+    if node.op == "astype" or (node.op in _MASKINGS and _has_subtraction(node)):
         return _with(node, [_centred(operand, reach - 1) for operand in node.operands])
     means = [o for o in node.operands if o.extents != node.extents or o.op == "broadcast_to"]
     return (
         _with(node, [_statistic(o, reach - 1) for o in means]) if node.op == "subtract" else set()
     )
+
+
+def _has_subtraction(node: Node) -> bool:
+    return any(operand.op == "subtract" for operand in node.operands)
 
 
 def _scaling(node: Node, full: Shape, reach: int, is_lone: bool) -> set[Node]:

@@ -14,12 +14,14 @@ Number = TypeVar("Number", Index, Expr)
 NORM_ATTRIBUTE = "tvm_norm_rule.plan"
 # The positions of a function's parameters that no kernel writes, such as a model's weights.
 CONSTANTS_ATTRIBUTE = "tvm_norm_rule.constants"
-# Marks a function that is called in place, so that no other input can be an output as well.
+# Marks a function that FuseNorms has made. Relax passes none of its inputs as a new output too.
 UNALIASED_ATTRIBUTE = "tvm_norm_rule.unaliased"
 # Names the kind of a function that is no norm by itself, and that FuseNorms vouches for.
 KIND_ATTRIBUTE = "tvm_norm_rule.kind"
 # The statistic or the scaling of such a norm, which cannot be one kernel.
 GLOBAL_RESPONSE_NORM = "global_response_norm"
+# The merge of the maxima of a norm's rows, or the scaling of all rows by one number.
+TENSOR_SCALE = "tensor_scale"
 # Writes in place with the element-wise work before them, as where keys are rotated but not normed.
 WRITE = "write"
 

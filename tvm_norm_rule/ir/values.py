@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 from tvm import tirx
 
 from .. import compat
-from ..compat import POWER, RSQRT, SQRT, Expr, Op
+from ..compat import LAZY_SELECT, POWER, RSQRT, SQRT, Expr, Op
 from .graph import (
     Access,
     Branch,
@@ -19,6 +19,7 @@ from .graph import (
     Reduction,
     Scalar,
     Value,
+    is_call,
     is_operation,
 )
 from .index import Axis, Index, Lookup, Substitution
@@ -220,7 +221,10 @@ def is_square(value: Value) -> bool:
     value = _without_constant_factors(value)
     if is_operation(value, Op.MUL):
         left, right = map(_without_constant_factors, value.args)
-        return left is right
+        return left is right or is_square(left) != is_square(right)  # the other one is a mask
+    if is_operation(value, Op.SELECT) or is_call(value, LAZY_SELECT):
+        sides = [side for side in value.args[1:] if side.reads_memory]
+        return bool(sides) and all(map(is_square, sides))
     if isinstance(value, Branch):
         sides = [side for side in value.sides if side.reads_memory]
         return bool(sides) and all(map(is_square, sides))

@@ -5,6 +5,7 @@ What published models do not use is refused.
 """
 
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any
 
 import ml_dtypes
@@ -97,6 +98,15 @@ def _bit_shift(node: Node) -> relax.Expr:
     return op.where(is_within, shifted, zero) if node.dtype.startswith("u") else shifted
 
 
+def _extreme(pairwise: Callable[..., relax.Expr], node: Node) -> relax.Expr:
+    """Compare them in pairs. TVM stacks them and reduces that, in kernels that join no norm."""
+    operands = list(node.inputs)
+    are_tensors = all(isinstance(compat.type_of(each), compat.TensorType) for each in operands)
+    if not are_tensors or all(compat.constant_data(each) is not None for each in operands):
+        return node.stock(node.inputs)
+    return reduce(lambda a, b: node.emit(pairwise(a, b)), operands)
+
+
 def _in_float32(node: Node) -> relax.Expr:
     """Round a logarithm of a 16-bit sum only at the end, as the sum may overflow."""
     if node.dtype not in HALF_TYPES:
@@ -155,6 +165,8 @@ CONVERTERS: dict[str, Callable[[Node], relax.Expr]] = {
     "Dropout": _dropout,
     "DynamicQuantizeLinear": _dynamic_quantize,
     "Expand": _expand,
+    "Max": partial(_extreme, op.maximum),
+    "Min": partial(_extreme, op.minimum),
     "Mod": _refusing(
         "rounds the quotient of floats with fmod=0",
         lambda node: not node.attrs.get("fmod") and "float" in node.dtype,

@@ -17,6 +17,7 @@ from tvm import relax, tirx
 
 from .. import compat
 from ..frontend.limits import Mistranslated
+from ..frontend.torch_bits import is_e8m0
 from .torch_promotion import dtype_name, with_promotion
 from .torch_spellings import Spelling, decomposition_of, spelling_for
 
@@ -61,11 +62,12 @@ def _check_type(result: Any, recorded: Any) -> None:
         raise Mistranslated("Its converter gives no tensor.")
     dtype = compat.tensor_dtype(result)
     shape = list(found.shape.values) if isinstance(found.shape, relax.ShapeExpr) else []
+    wanted = "uint8" if is_e8m0(recorded) else dtype_name(recorded.dtype)
     differs = any(
         isinstance(own, tirx.IntImm) and isinstance(size, int) and own.value != size
         for own, size in zip(shape, recorded.shape)
     )
-    if differs or found.ndim not in (-1, recorded.ndim) or dtype != dtype_name(recorded.dtype):
+    if differs or found.ndim not in (-1, recorded.ndim) or dtype != wanted:
         raise Mistranslated(
             f"Its converter gives {dtype}[{', '.join(map(str, shape))}], where PyTorch has "
             f"{dtype_name(recorded.dtype)}{list(recorded.shape)}."

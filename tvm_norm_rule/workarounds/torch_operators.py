@@ -3,6 +3,7 @@
 docs/tvm-faults.md describes each fault. Its test fails once TVM no longer has it.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,12 +14,19 @@ from tvm import relax, te, tirx
 from .. import compat
 from ..frontend.limits import Mistranslated
 from ..frontend.spelling import affine, as_tensor, converted, per_channel, widened
+from ..frontend.torch_bits import E8M0, from_e8m0, is_e8m0, to_e8m0
 from ..frontend.torch_norms import arguments_of, uses_later_outputs
 from ..ir.values import HALF_TYPES
 from .narrow_floats import FP8_TYPES, cast_without_saturation
 from .torch_arguments import by_tvm
 
 _PRODUCTS = ("matmul.default", "mm.default", "bmm.default", "addmm.default", "linear.default")
+# Each with TVM's name for its mode.
+BORDERS = {
+    f"{name}_pad{rank}d": mode
+    for name, mode in (("reflection", "reflect"), ("replication", "replicate"))
+    for rank in (1, 2, 3)
+}
 _CONVOLUTIONS = (
     "convolution.default",
     "conv1d.default",
@@ -115,7 +123,33 @@ def _var_mean(node: Any, importer: Any) -> tuple[relax.Expr, relax.Expr]:
 
 def _variance(node: Any, importer: Any) -> relax.Expr:
     """Apply Bessel's correction in float32. In 16 bits TVM rounds it away, or to twice itself."""
-    return _in_float32(importer.stock_converters["var.correction"], node, importer)
+    args = arguments_of(node)
+    shape = args["self"].meta["val"].shape
+    axes = list(args["dim"] or range(len(shape)))
+    correction = 1 if args["correction"] is None else args["correction"]
+    if not correction or not shape or all(isinstance(shape[axis], int) for axis in axes):
+        return _in_float32(importer.stock_converters["var.correction"], node, importer)
+
+    # TVM takes only static sizes.
+    emit = importer.block_builder.emit
+    narrow = importer.env[args["self"]]
+    x = widened(emit, narrow)
+    dtype = compat.tensor_dtype(x)
+    count = as_tensor(emit, math.prod(importer.shape_of(x)[axis] for axis in axes), dtype)
+    freedom = relax.op.maximum(count - relax.const(correction, dtype), relax.const(0, dtype))
+    variance = emit(relax.op.variance(x, axes, args["keepdim"]) * (count / freedom))
+    return converted(emit, variance, compat.tensor_dtype(narrow))
+
+
+def _border(mode: str, node: Any, importer: Any) -> relax.Expr:
+    """Reflect or repeat the edge in one operator. PyTorch spells it as a lookup for each axis."""
+    x, widths = importer.retrieve_args(node)
+    if not all(isinstance(width, int) and width >= 0 for width in widths):
+        raise Mistranslated("Its converter takes only fixed widths that add to the tensor.")
+    pairs = [widths[at : at + 2] for at in reversed(range(0, len(widths), 2))]
+    unpadded = [0, 0] * (node.meta["val"].ndim - len(pairs))
+    all_widths = unpadded + [width for pair in pairs for width in pair]
+    return importer.block_builder.emit(relax.op.nn.pad(x, all_widths, mode))
 
 
 def _vector_norm(node: Any, importer: Any) -> relax.Expr:
@@ -158,6 +192,10 @@ def _to_copy(node: Any, importer: Any) -> relax.Expr:
     emit = importer.block_builder.emit
     x = importer.env[node.args[0]]
     dtype = _dtype_in_torch(node)
+    if is_e8m0(node.args[0].meta["val"]):
+        return x if dtype == E8M0 else from_e8m0(importer.block_builder, x, dtype)
+    if dtype == E8M0:
+        return to_e8m0(importer.block_builder, x)
     if dtype == "float8_e5m2":  # PyTorch saturates only to e4m3fn
         return cast_without_saturation(emit, x, dtype)
     return converted(emit, x, dtype) if dtype in FP8_TYPES else by_tvm(node, importer)
@@ -343,6 +381,7 @@ CONVERTERS: dict[str, Callable[[Any, Any], Any]] = {
     "var_mean.correction": _var_mean,
     "_to_copy.default": _to_copy,
     "select.int": _select,
+    **{f"{name}.default": partial(_border, mode) for name, mode in BORDERS.items()},
     **dict.fromkeys(_CONVOLUTIONS, _convolution),
     **dict.fromkeys(_PRODUCTS, _product),
 }

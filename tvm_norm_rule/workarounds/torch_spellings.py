@@ -31,6 +31,7 @@ _RIGHT_WHOLE = {
     *("max_pool2d", "adaptive_avg_pool2d", "upsample_nearest2d", "upsample_bilinear2d"),
     *("reshape", "flatten", "unflatten", "transpose", "split", "stack", "unbind", "roll"),
     *("contiguous", "detach", "sym_size", "item", "index_copy", "select_scatter"),
+    *(f"{name}_pad{rank}d" for name in ("reflection", "replication") for rank in (1, 2, 3)),
 }
 # PyTorch's decompositions end in these, where TVM knows only ATen's.
 _PRIMITIVES = {
