@@ -72,6 +72,7 @@ MIN_BLOCKS_PER_SM = "tirx.launch_bounds_min_blocks_per_sm"
 STORAGE_ALIGNMENT = "storage_alignment"
 # Intrinsics.
 POWER = "tirx.pow"
+BIT_CAST = "tirx.reinterpret"
 SQRT = "tirx.sqrt"
 RSQRT = "tirx.rsqrt"
 SIGMOID = "tirx.sigmoid"

@@ -1,4 +1,4 @@
-"""Quantisers, short sums, padding and masks around a norm: PyTorch's result, in the norm's launch."""
+"""Quantisers, short sums, padding and masks around a norm: PyTorch's result, in one launch."""
 
 import numpy as np
 import pytest
@@ -21,7 +21,14 @@ MOST_CODES_OFF = 0.005
 
 def as_numpy(tensor):
     name = str(tensor.dtype).removeprefix("torch.")
-    return tensor.contiguous().flatten().view(torch.uint8).numpy().view(numpy_type(name)).reshape(tensor.shape)
+    return (
+        tensor.contiguous()
+        .flatten()
+        .view(torch.uint8)
+        .numpy()
+        .view(numpy_type(name))
+        .reshape(tensor.shape)
+    )
 
 
 def assert_like(got, wanted):

@@ -9,7 +9,7 @@ from support.cuda import TARGET, Model
 from support.profiling import run, run_json
 from tvm import relax
 
-from tvm_norm_rule import explain_module, from_exported_program, from_onnx, lowering
+from tvm_norm_rule import explain_module, from_exported_program, from_onnx
 
 pytestmark = pytest.mark.models
 PROMPT = "The capital of France is"
@@ -67,13 +67,13 @@ def test_smollm2_in_float16_continues_a_prompt_with_one_build():
         tokens = [*tokens, int(got.argmax())]
 
 
-def test_gpt2_is_right_and_would_be_nan_if_its_cube_were_not_rewritten(monkeypatch):
+def test_gpt2_is_right_where_stock_has_nan_from_its_cube():
     decoder = Decoder("distilbert/distilgpt2", "float32")
     got, want = decoder.logits(Model(decoder.mod), decoder.prompt)
     np.testing.assert_allclose(got, want, atol=1e-4 * abs(want).max(), equal_nan=False)
 
-    monkeypatch.setattr(lowering, "with_safe_powers", lambda func: func)
-    assert np.isnan(decoder.logits(Model(decoder.mod), decoder.prompt)[0]).all()
+    stock = Model(decoder.mod, relax.get_default_pipeline)
+    assert np.isnan(decoder.logits(stock, decoder.prompt)[0]).all()
 
 
 def test_minilm_from_its_onnx_file():

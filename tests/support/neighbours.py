@@ -76,7 +76,9 @@ def int4_in_pairs(x, w):
 
 def int4_in_words(x, w):
     code, scale = int4_codes(x, w)
-    shifted = code.to(torch.int32).unflatten(-1, (-1, 8)) << torch.arange(0, 32, 4, dtype=torch.int32)
+    shifted = code.to(torch.int32).unflatten(-1, (-1, 8)) << torch.arange(
+        0, 32, 4, dtype=torch.int32
+    )
     return shifted.sum(-1, dtype=torch.int32), scale
 
 

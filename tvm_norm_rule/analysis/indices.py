@@ -85,6 +85,9 @@ def _arithmetic(expr: Expr, read: Reader) -> Index | None:
             return None
         return chosen(condition, then, otherwise)
 
+    if op is Op.MAX and (clamped := _clamped(expr, read)) is not None:
+        return clamped
+
     is_logic = op in (Op.AND, Op.OR)
     is_on_integers = op in _ARITHMETIC or op in _COMPARISONS
     if not is_logic and not (is_on_integers and compat.dtype_of(expr.a) in _INDEX_TYPES):
@@ -100,6 +103,16 @@ def _arithmetic(expr: Expr, read: Reader) -> Index | None:
     if is_logic:
         return a * b if op is Op.AND else a + b - a * b
     return _ARITHMETIC[op](a, b) if op in _ARITHMETIC else _COMPARISONS[op](a - b)
+
+
+def _clamped(expr: Expr, read: Reader) -> Index | None:
+    """Return `max(low, min(high, x))` with a test for each end, rather than one within another."""
+    if compat.op_of(expr.b) is not Op.MIN or compat.dtype_of(expr) not in _INDEX_TYPES:
+        return None
+    low, high, x = map(read, (expr.a, expr.b.a, expr.b.b))
+    if low is None or high is None or x is None or not (high - low).is_non_negative:
+        return None
+    return maximum(low, x) - maximum(-high, -x) - x
 
 
 class Sizes:

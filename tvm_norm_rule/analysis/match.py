@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from tvm import tirx
 
+from .. import compat
 from ..compat import Buffer, Op
 from ..ir.aliasing import pairs_in
 from ..ir.graph import Reduction, Value, ancestry, is_call, is_operation, reductions_in
@@ -22,6 +23,7 @@ _STORED_TYPES = {
     "float64",
     "float8_e4m3fn",
     "float8_e5m2",
+    "float8_e8m0fnu",
     "bool",
 }
 _STORED_TYPES |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
@@ -65,8 +67,14 @@ def _check_types(part: Part) -> None:
         if isinstance(value, Reduction) and value.dtype not in _SUMMED_TYPES:
             reason = f"it reduces in {value.dtype}; convert to float32 before that"
             raise Declined(Cause.UNSUPPORTED, reason)
-        if value.dtype not in _STORED_TYPES:
+        if value.dtype not in _STORED_TYPES or _computes_in_e8m0(value):
             raise Declined(Cause.UNSUPPORTED, f"the type {value.dtype} is not supported")
+
+
+def _computes_in_e8m0(value: Value) -> bool:
+    """Return whether it does more with that type than to view bits as it, which TVM gets wrong."""
+    has_e8m0 = any(each.dtype == "float8_e8m0fnu" for each in (value, *value.args))
+    return has_e8m0 and not is_call(value, compat.BIT_CAST)
 
 
 def _check_in_place_use(parts: tuple[Part, ...], may_alias: bool) -> None:

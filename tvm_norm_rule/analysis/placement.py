@@ -8,7 +8,7 @@ value is then traced at that very element.
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from ..compat import Buffer
 from ..ir.graph import Branch, Reduction, Value, ancestry, loads_in, reductions_in
@@ -26,7 +26,7 @@ from ..ir.index import (
     product,
 )
 from ..ir.inverse import invert, refine
-from ..ir.norm import Output, Part
+from ..ir.norm import PACK_SIZES, Output, Part
 from ..ir.refusal import Cause, Declined
 from .program import Box, Program
 from .trace import Read, Tracer, not_row_wise
@@ -35,8 +35,8 @@ from .trace import Read, Tracer, not_row_wise
 MAX_PARTS = 16
 # Each proposal is traced in full, and the first or second nearly always wins.
 _MAX_PROPOSALS = 4
-# The most columns that are packed into one element, and that one thread holds together.
-_VECTOR = 8
+# The columns that one thread holds together.
+_VECTOR = max(PACK_SIZES)
 
 Offsets = list[tuple[Buffer, Index]]
 
@@ -75,10 +75,17 @@ def place_outputs(program: Program) -> tuple[Part, ...]:
     """Return the parts that write all the outputs. The largest that reduces comes first."""
     builders: list[_PartBuilder] = []
     all_needs = _needs_of_outputs(program)
-    for needs in sorted(all_needs, key=lambda n: (n.width is None, -n.box.size.nominal)):
+    for needs in sorted(all_needs, key=_rank):
         if not any(builder.try_to_add(needs) for builder in builders):
             builders.append(_PartBuilder.starting_with(program, needs))
-    return tuple(builder.part for builder in builders)
+    parts = [builder.part for builder in builders]
+    # The smallest pieces of padding are the most scattered, and would make a slow end of a launch.
+    return (*(part for part in parts if part.loads), *(p for p in reversed(parts) if not p.loads))
+
+
+def _rank(needs: _Needs) -> tuple[bool, bool, int]:
+    """Put first what reduces, then what fills its box, and then the largest."""
+    return needs.width is None, bool(needs.box.conditions), -needs.box.size.nominal
 
 
 def _needs_of_outputs(program: Program) -> list[_Needs]:
@@ -86,12 +93,16 @@ def _needs_of_outputs(program: Program) -> list[_Needs]:
     boxes = program.outputs()
     if not boxes:
         raise Declined(Cause.NOT_A_NORM, "it writes none of its parameters")
+    has_several = len(boxes) > 1
     found = []
     while boxes:
         box = boxes.pop(0)
         tracer = Tracer(program, column=None)
         _, value = tracer.written(box)
         halves = _cut_between_norms(box, value)
+        # Scales in tiles are padded to whole tiles, whose order scatters the padding.
+        if not halves and has_several and _is_padded_scale(value):
+            halves = box.sides_of(value.condition)
         if halves:
             boxes[:0] = halves
         else:
@@ -102,6 +113,13 @@ def _needs_of_outputs(program: Program) -> list[_Needs]:
     return found
 
 
+def _is_padded_scale(value: Value) -> TypeGuard[Branch]:
+    """Return whether it comes from a maximum in some places, and is a constant in the others."""
+    if not isinstance(value, Branch) or all(side.reads_memory for side in value.sides):
+        return False
+    return any(not total.is_sum for total in reductions_in(ancestry([value])))
+
+
 def _cut_between_norms(box: Box, value: Value) -> list[Box]:
     """Return the halves of the box at the outermost branch between two norms.
 
@@ -109,13 +127,16 @@ def _cut_between_norms(box: Box, value: Value) -> list[Box]:
     one part, those would have both ways computed.
     """
     outside_reductions = ancestry([value], stop=lambda each: isinstance(each, Reduction))
-    for branch in reversed(outside_reductions):
-        if isinstance(branch, Branch):
-            then, otherwise = (set(reductions_in(ancestry([side]))) for side in branch.sides)
-            picks_rows = any(branch.condition.axes <= total.axes for total in then)
-            halves = box.cut(branch.condition) if then != otherwise or picks_rows else []
-            if halves:
-                return halves
+    branches = [each for each in reversed(outside_reductions) if isinstance(each, Branch)]
+    if all(not all(side.reads_memory for side in branch.sides) for branch in branches):
+        # It is padding. With the outer axes cut first, its pieces are long runs in memory.
+        branches.sort(key=lambda each: [a not in each.condition.axes for a in box.axes])
+    for branch in branches:
+        then, otherwise = (set(reductions_in(ancestry([side]))) for side in branch.sides)
+        picks_rows = any(branch.condition.axes <= total.axes for total in then)
+        halves = box.cut(branch.condition) if then != otherwise or picks_rows else []
+        if halves:
+            return halves
     return []
 
 
@@ -280,7 +301,7 @@ class _PartBuilder:
         """Return every k-th column, if it has an integer for so many. Those may be packed in it."""
         count = (self.part.row_count * self.part.width).divided(needs.box.size)
         is_integer = "int" in str(needs.box.producer.store.buffer.dtype)
-        if not is_integer or count is None or count.constant not in (2, 4, _VECTOR):
+        if not is_integer or count is None or count.constant not in PACK_SIZES:
             return None
         return Place(*divmod(_linear_index(needs.box.axes) * count, self.part.width))
 
@@ -294,6 +315,8 @@ class _PartBuilder:
         place = Place(place.row.substituted(finer.old), place.column.substituted(finer.old))
         element, conditions = self._element_at_each_place(box, place, is_own_place)
         box = box.substituted(element, ())
+        if ZERO in box.conditions:
+            raise not_row_wise()
 
         sizes = self._program.sizes
         buffer = box.producer.store.buffer
@@ -305,6 +328,7 @@ class _PartBuilder:
         access = sizes.access(buffer, point)
 
         per_column = value.per_column or access.per_column or place.column != 0
+        conditions += box.conditions
         guard = [condition.predicate for condition in conditions if condition.predicate]
         if not per_column:  # one thread stores it, so it needs no test for the first column
             guard = [test for test in guard if test.index != predicate(-self._column)]
@@ -321,8 +345,8 @@ class _PartBuilder:
         unproven = Declined(Cause.NOT_ROW_WISE, reason)
 
         # At least once: every element's place lies within the part.
-        is_in_row = place.column == 0 or place.column.lies_below(self.part.width)
-        if not is_own_place and not (is_in_row and place.row.lies_below(self.part.row_count)):
+        is_in_row = place.column == 0 or box.keeps_below(place.column, self.part.width)
+        if not is_own_place and not (is_in_row and box.keeps_below(place.row, self.part.row_count)):
             raise unproven
 
         # No two elements have the same place: both maps have an inverse.

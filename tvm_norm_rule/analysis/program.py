@@ -9,16 +9,26 @@ from tvm import tirx
 
 from .. import compat
 from ..compat import Buffer, Expr, Op
-from ..ir.index import ZERO, Axis, Index, Predicate, axis, digits, flattened, in_bounds, product
+from ..ir.index import (
+    ZERO,
+    Axis,
+    Index,
+    Predicate,
+    axis,
+    digits,
+    flattened,
+    in_bounds,
+    negated,
+    predicate,
+    product,
+)
 from ..ir.inverse import invert, is_one_to_one, refine
+from ..ir.norm import MOST_SHORT_TERMS
 from ..ir.refusal import Cause, Declined
 from .indices import Sizes, arithmetic
 from .producers import Producer, read_producers
 
 Point = tuple[Index, ...]
-# One thread does a reduction of so few terms, as over a token's experts, without any loop.
-MOST_SHORT_TERMS = 16
-
 Loops = dict[tirx.Var, Index]
 
 
@@ -31,6 +41,7 @@ class Box:
     loops: Loops
     point: Point  # with 0 for whatever is looked up
     looked_up: tuple[int, ...]  # the dimensions whose index comes from memory
+    conditions: tuple[Index, ...] = ()  # it has only the points at which all of these hold
 
     @property
     def size(self) -> Index:
@@ -40,7 +51,18 @@ class Box:
         """Return the box over other axes, given each of its own in terms of those."""
         loops = {loop: index.substituted(values) for loop, index in self.loops.items()}
         point = tuple(index.substituted(values) for index in self.point)
-        return replace(self, axes=tuple(axes), loops=loops, point=point)
+        conditions = tuple(index.substituted(values) for index in self.conditions)
+        return replace(self, axes=tuple(axes), loops=loops, point=point, conditions=conditions)
+
+    def sides_of(self, test: Predicate) -> list["Box"]:
+        """Return the points at which `test` holds and the others, however they lie in the box."""
+        sides = (test.index, negated(test))
+        return [replace(self, conditions=(*self.conditions, side)) for side in sides]
+
+    def keeps_below(self, index: Index, limit: Index) -> bool:
+        """Return whether the index lies in [0, limit) at each of its points."""
+        is_assumed = index.is_non_negative and predicate(limit - 1 - index) in self.conditions
+        return index.lies_below(limit) or is_assumed
 
     def flattening(self) -> tuple[dict[Axis, Index], tuple[Axis, ...]]:
         """Return the arguments of `substituted` for a single axis, which can be split anew."""

@@ -17,9 +17,11 @@ from ..ir.index import (
     Atom,
     Axis,
     Index,
+    Predicate,
     axis,
     digits,
     in_bounds,
+    negated,
     predicate,
 )
 from ..ir.norm import Check
@@ -87,6 +89,7 @@ class Tracer:
         self._covered_width = covered_width
         self._make = ValueFactory()
         self._elements: dict[_Element, Value] = {}
+        self._assumed: set[Index] = set()
         self._lookup_checks: dict[Value, list[Check]] = {}
         self._depth = self._open_reductions = self._work = 0
 
@@ -99,7 +102,21 @@ class Tracer:
         for at in box.looked_up:
             point[at] = self._index_into(store.buffer, at, store.indices[at], iteration)
         element = _Element(store.buffer, tuple(point), box.producer)
-        return element.point, self._element(element, box.loops)
+        with self._assuming(box.conditions):
+            return element.point, self._element(element, box.loops)
+
+    @contextmanager
+    def _assuming(self, conditions: tuple[Index, ...]) -> Iterator[None]:
+        """Take only one side of each choice on these. What is traced so is not kept for others."""
+        elements = self._elements
+        self._assumed = {each for each in conditions if each.predicate}
+        if self._assumed:
+            self._elements = dict(elements)
+        try:
+            yield
+        finally:
+            self._assumed = set()
+            self._elements = elements
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
@@ -299,8 +316,12 @@ class Tracer:
             if rest.constant is not None:
                 return self._value(then if rest.constant else otherwise, iteration)
             first, *others = undecided
-            if_true = split(_assuming(rest, first, 1), others)
-            if_false = split(_assuming(rest, first, 0), others)
+            if first.index in self._assumed:
+                return split(_decided(rest, first, 1), others)
+            if isinstance(first, Predicate) and self._assumed and negated(first) in self._assumed:
+                return split(_decided(rest, first, 0), others)
+            if_true = split(_decided(rest, first, 1), others)
+            if_false = split(_decided(rest, first, 0), others)
             return self._make.branch(first.index, if_true, if_false)
 
         predicates = dict.fromkeys(atom for factors in condition.terms for atom in factors)
@@ -422,7 +443,7 @@ def _lookups(point: Point) -> set[Value]:
     return {value for index in point for value in index.lookups}
 
 
-def _assuming(condition: Index, known: Atom, truth: int) -> Index:
+def _decided(condition: Index, known: Atom, truth: int) -> Index:
     """Return the condition with 0 or 1 in place of one of its predicates."""
     with_it = condition.where(lambda factors: known in factors)
     return condition - with_it + (with_it.divided(known.index) or ZERO) * truth

@@ -9,11 +9,11 @@ from ..compat import Expr
 from ..ir.index import Index, total
 from ..schedule.device import Device
 from ..schedule.tasks import Launch, Task
-from .indices import IndexWriter
+from .indices import IndexWriter, fits_int32
 from .numerics import for_cuda
 from .thread import Thread, wait_if_dependent
 from .tile import Tile
-from .tir import KernelBuffers, Stmts, barrier, loop, when
+from .tir import KernelBuffers, Stmts, assign, barrier, loop, when
 
 _ON_HOST = IndexWriter()
 
@@ -48,18 +48,30 @@ class Block:
         end = Index.of(0)
         bodies = []
         for task in self._launch.tasks:
-            own_block = self._block - _ON_HOST(end, "int64")
+            first = end
             end += _blocks_of(task)
             if task.part.row_count == 0:
                 bodies.append((end, wait_if_dependent(self._buffers)))
             else:
-                bodies.append((end, self._one_slice(task, own_block)))
+                bodies.append((end, self._from_block(first, task)))
 
         _, stmts = bodies.pop()
         for end, body in reversed(bodies):
             is_own = tirx.op.tvm_thread_invariant(self._block < _ON_HOST(end, "int64"))
             stmts = when(is_own, body or [tirx.Evaluate(0)], stmts)
         return stmts
+
+    def _from_block(self, first: Index, task: Task) -> Stmts:
+        """Run a task whose blocks start at `first`."""
+        own_block = self._block - _ON_HOST(first, "int64")
+        accesses = task.part.column_accesses
+        stride = max((abs(n) for each in accesses for n in each.offset.terms.values()), default=0)
+        if first.constant is None or fits_int32(first * task.layout.rows_per_block * stride):
+            return self._one_slice(task, own_block)
+        # TVM would multiply `first` by that stride in 32 bits, and raise at the overflow.
+        register = self._buffers.allocate("own_block", "int32", 1)
+        stmts = [assign(register, own_block.astype("int32"))]
+        return stmts + self._one_slice(task, register[0].astype("int64"))
 
     def _one_slice(self, task: Task, block: Expr) -> Stmts:
         """Run one block of the task. Neighbouring blocks take what is neighbouring in memory."""

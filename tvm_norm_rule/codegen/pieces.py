@@ -35,11 +35,17 @@ class Piece:
 
 
 def pieces_of(
-    access: Access, guard: Guard, points: list[dict[Axis, Index]], device: Device, is_load: bool
+    access: Access,
+    guard: Guard,
+    points: list[dict[Axis, Index]],
+    device: Device,
+    is_load: bool,
+    is_of_pack: bool,
 ) -> list[Piece]:
     """Return the pieces that cover the elements at `points`, but for those that the guard excludes.
 
     Elements can share a piece if they have the same guard, and their offsets differ by constants.
+    With `is_of_pack`, other loads need the elements between them, so all share whole pieces.
     """
     runs: dict[tuple[Index, Guard], dict[int, int]] = defaultdict(dict)
     for element, point in enumerate(points):
@@ -53,7 +59,9 @@ def pieces_of(
         may_skip = is_load and math.gcd(access.start.alignment, access.span.alignment) % widest == 0
         used = set(offsets.values())
         for block in sorted({offset // widest * widest for offset in used}):
-            for start, lanes in _cover(used, block, widest, may_skip):
+            is_whole = may_skip and is_of_pack
+            covers = [(block, widest)] if is_whole else _cover(used, block, widest, may_skip)
+            for start, lanes in covers:
                 held = {e: at - start for e, at in offsets.items() if start <= at < start + lanes}
                 pieces.append(Piece(access.buffer, (base + start) // lanes, lanes, own, held))
     return pieces

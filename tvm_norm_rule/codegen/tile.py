@@ -22,6 +22,7 @@ from ..ir.norm import (
     VECTOR_IN_ROW,
     Part,
 )
+from ..schedule.accesses import at_own_column
 from ..schedule.device import Device
 from ..schedule.layout import Holding, Layout
 from .division import SharedDivision, split_dividend
@@ -160,7 +161,9 @@ class Tile:
             for column in range(self.layout.vector):
                 point = {ROW_IN_VECTOR: row, COLUMN_IN_VECTOR: column}
                 points.append({axes[n]: Index.of(at) for n, at in point.items() if n in axes})
-        return pieces_of(tiled, specialised(guard, self.point), points, self.device, is_load)
+        is_of_pack = at_own_column(access, self.part) != access
+        guard = specialised(guard, self.point)
+        return pieces_of(tiled, guard, points, self.device, is_load, is_of_pack)
 
     def only_step(self, access: Access) -> Index | None:
         """Return the quotient by which a vector of column groups reads two elements at most.

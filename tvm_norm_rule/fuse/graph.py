@@ -12,10 +12,10 @@ from tvm.s_tir.dlight.base import get_bytes
 
 from .. import compat
 from ..analysis.indices import Sizes
-from ..analysis.program import MOST_SHORT_TERMS
 from ..compat import BROADCAST, OPAQUE, TIR_CALLS, op_name
 from ..frontend.elementwise import OPERATOR_ATTRIBUTE
-from ..ir.shapes import Shape, shape_of
+from ..ir.norm import MOST_SHORT_TERMS
+from ..ir.shapes import Shape, mixed_rows, shape_of
 from ..writes.kernels import assigned_shape, is_assignment
 from ..writes.order import written_by
 from .stock import StockFusion
@@ -90,6 +90,8 @@ class Node:
     @cached_property
     def terms(self) -> int | None:
         """How many elements each of its results is reduced from, if that is a fixed number."""
+        if self.op == "matmul":
+            return mixed_rows(self.binding.value)
         shape = shape_of(self.args[0]) if self.op in _REDUCTIONS else None
         if not shape:
             return None

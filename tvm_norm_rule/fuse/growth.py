@@ -204,7 +204,7 @@ class Growth:
             for operand in stack.pop().operands:
                 is_new = operand not in seen and operand not in self._around.seed_of
                 if is_new and operand.kernel is node.kernel:
-                    if not (operand.elementwise or operand.is_view):
+                    if not (operand.elementwise or operand.is_view or self._is_short(operand)):
                         return False
                     seen.add(operand)
                     stack.append(operand)

@@ -567,6 +567,8 @@ def negated(condition: Predicate) -> Index:
 
 
 def maximum(a: Index, b: Index) -> Index:
+    if (b - a).is_non_negative:
+        return b
     return b + (a - b) * predicate(a - b)
 
 

@@ -25,6 +25,11 @@ TENSOR_SCALE = "tensor_scale"
 # Writes in place with the element-wise work before them, as where keys are rotated but not normed.
 WRITE = "write"
 
+# One thread does a reduction of so few terms, as over a token's experts, without any loop.
+MOST_SHORT_TERMS = 16
+# How many neighbouring columns may be packed into one integer.
+PACK_SIZES = (2, 4, 8)
+
 # The axes of `Part.tiled`. A thread's vector has several columns, and may have several rows.
 ROW_OF_VECTORS = "tile_row"
 ROW_IN_VECTOR = "row"

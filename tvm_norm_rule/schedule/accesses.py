@@ -7,7 +7,7 @@ from tvm.s_tir.dlight.base import get_bytes
 
 from ..ir.graph import Access, Branch, Load, Value, ancestry, loads_in
 from ..ir.index import ONE, ZERO, Axis, Index, Quotient, Remainder, axis
-from ..ir.norm import Part
+from ..ir.norm import PACK_SIZES, Part
 
 # The widest load or store that every architecture has.
 ACCESS_BYTES = 16
@@ -30,7 +30,9 @@ class Digit(NamedTuple):
 
 def full_vector(part: Part) -> int:
     """Return the number of elements that fill an access of the narrowest tensor."""
-    sizes = (get_bytes(access.buffer.dtype) for access in part.column_accesses)
+    # A mask moves byte by byte in any case.
+    dtypes = (access.buffer.dtype for access in part.column_accesses)
+    sizes = (get_bytes(dtype) for dtype in dtypes if dtype != "bool")
     return min(MAX_VECTOR, ACCESS_BYTES // min(sizes, default=ACCESS_BYTES))
 
 
@@ -106,6 +108,31 @@ def has_runs(part: Part, access: Access, count: int) -> bool:
     member = axis("member", count)
     of_first = access.offset.substituted(part.at(first))
     return access.offset.substituted(part.at(first + member)) - of_first == member
+
+
+def has_aligned_runs(part: Part, access: Access, count: int) -> bool:
+    """Return whether each run of `count` rows starts at a multiple of that, as a vector must."""
+    first = axis("first", part.row_count // count) * count
+    return access.offset.substituted(part.at(first) | _same_column(part)).alignment % count == 0
+
+
+def _same_column(part: Part) -> dict[Axis, Index]:
+    return {part.column: part.column.index} if part.column else {}
+
+
+def at_own_column(access: Access, part: Part) -> Access:
+    """Return the access at `column` for one at `k * (column // k) + m`, and else the access itself.
+
+    Such a load is of a near neighbour, as where several values are packed. One vector has both.
+    """
+    if part.column is None:
+        return access
+    for count in PACK_SIZES:
+        first = part.column.index // count * count
+        if first != 0 and first.terms.items() <= access.offset.terms.items():
+            neighbour = first + access.offset.constant_term % count
+            return replace(access, offset=access.offset - neighbour + part.column.index)
+    return access
 
 
 def has_lookups(part: Part) -> bool:

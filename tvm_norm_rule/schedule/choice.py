@@ -4,6 +4,7 @@ from ..ir.norm import Part
 from .accesses import contiguous_digit, large_accesses, lies_along, stride_of
 from .contiguous import Contiguous, transposed, vector_along, with_groups
 from .interleaved import interleaved
+from .padding import in_long_runs
 from .strided import strided
 from .tiling import Tiling
 
@@ -15,6 +16,7 @@ def tiling_of(part: Part, is_alone: bool) -> Tiling:
     """
     if part.group_sizes:
         return with_groups(part)
+    part = in_long_runs(part)
     large = large_accesses(part)
     for access in large if is_alone else ():
         if found := interleaved(part, access):

@@ -12,9 +12,10 @@ from .choice import tiling_of
 from .device import Device
 from .layout import BLOCK_THREADS, Choices, Holding
 from .long_rows import LongRows, is_long
+from .padding import Bordered, split_at_border
 from .plan import Plan
 from .slices import can_slice
-from .tasks import Launch, Specialisation, side_by_side
+from .tasks import Launch, Specialisation, alone, side_by_side
 from .tiling import Tiling
 
 
@@ -102,10 +103,26 @@ def _for_each_width(
     if general[-1].workspaces:  # those run only where Relax provides the memory
         general.append(unplanned)
 
+    if len(parts) == 1 and long and (bordered := split_at_border(parts[0])):
+        plan, ways = _with_border(kind, bordered, device, choices, is_best)
+        return replace(plan, width=plans[0].width), [*ways, unplanned]
+
     plan = replace(
         plans[0], layouts=tuple(each.layout for each in plans), kept_up_to=max(short, default=0)
     )
     return plan, [*short.values(), *general]
+
+
+def _with_border(
+    kind: str, bordered: Bordered, device: Device, choices: Choices, is_best: bool
+) -> tuple[Plan, list[Specialisation]]:
+    """Return the ways to its statistics, each with the scaling of the lines behind it."""
+    plan, ways = _for_each_width(kind, (bordered.statistics,), device, choices, is_best)
+    lines = alone(bordered.lines, device, Choices())
+    scaling = Specialisation((), (Launch((lines,)),), bordered.workspaces)
+    plan = replace(plan, layouts=(plan.layout, lines.layout), launches=plan.launches + 1)
+    last = next(at for at, way in enumerate(ways) if not way.conditions)
+    return plan, [way.followed_by(scaling) for way in ways[: last + 1]]
 
 
 def _plan_of_slices(kind: str, rows: LongRows, ways: list[Specialisation]) -> Plan:

@@ -6,11 +6,11 @@ from dataclasses import replace
 from tvm.s_tir.dlight.base import get_bytes
 
 from ..compat import Op
-from ..ir.graph import Call, Load, Value, is_operation
+from ..ir.graph import Access, Call, Load, Value, is_operation
 from ..ir.index import Axis, Size
 from ..ir.norm import COLUMN_IN_VECTOR, Part
 from ..ir.phases import Phase, loads_of, split_into_phases
-from .accesses import full_vector
+from .accesses import at_own_column, full_vector
 from .device import Device
 from .layout import VECTORS_PER_THREAD, Holding, Layout
 from .staging import can_stage
@@ -197,9 +197,15 @@ def _row_registers(part: Part, layout: Layout) -> int:
         # With late weights nothing waits in the first loop: the compiler uses each as it comes.
         if done or layout.holding is Holding.EARLY:
             needed = {operand for later in loops[done:] for operand in later.operands}
-            most = max(most, sum(_bytes_a_vector(value, part, layout) for value in held & needed))
+            sizes = {_holder(v, part): _bytes_a_vector(v, part, layout) for v in held & needed}
+            most = max(most, sum(sizes.values()))
         held.update(loop.loads, loop.kept)
     return math.ceil(most * layout.vectors_per_thread / REGISTER_BYTES)
+
+
+def _holder(value: Value, part: Part) -> Value | Access:
+    """Return what two values have in common if the same registers hold them."""
+    return at_own_column(value.access, part) if isinstance(value, Load) else value
 
 
 def _bytes_a_vector(value: Value, part: Part, layout: Layout) -> int:
@@ -208,6 +214,6 @@ def _bytes_a_vector(value: Value, part: Part, layout: Layout) -> int:
     size = get_bytes(value.dtype)
     if not isinstance(value, Load):
         return max(size, REGISTER_BYTES) * layout.vector * rows
-    offset = value.access.offset.substituted(layout.point_in(part))
+    offset = at_own_column(value.access, part).offset.substituted(layout.point_in(part))
     varies_in_vector = any(axis.name == COLUMN_IN_VECTOR for axis in offset.axes)
     return max(size * (layout.vector if varies_in_vector else 1) * rows, REGISTER_BYTES)

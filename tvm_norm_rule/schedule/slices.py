@@ -23,7 +23,7 @@ from ..ir.norm import SLICE, Output, Part, Slice
 from ..ir.values import HALF_TYPES, Copier, ValueFactory
 
 _SUM = Reducer(Op.ADD, 0)
-_PASSED_TYPES = ("float32", "float64")
+PASSED_TYPES = ("float32", "float64")
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def can_slice(part: Part) -> bool:
     if updates_row_value(part):  # one block would store it while others have yet to load it
         return False
     # The statistics are computed for every row, so their loads must be in bounds for each.
-    statistics = [value for value in part.values if _is_statistic(value)]
+    statistics = [value for value in part.values if is_statistic(value)]
     nowhere = replace(part.outputs[0].access, offset=ZERO)
     stored = [Output(nowhere, value, (), per_column=False) for value in statistics]
     return load_guards(replace(part, outputs=(*part.outputs, *stored))) == load_guards(part)
@@ -56,7 +56,7 @@ def sliced(part: Part, width: int, scopes: Scopes) -> Sliced:
     return _Slicer(part, width, scopes).result()
 
 
-def _is_statistic(value: Value) -> bool:
+def is_statistic(value: Value) -> bool:
     """Return whether it is a reduction of the row, or is computed from one for the whole row."""
     return value.phase > 0 and not value.per_column
 
@@ -69,7 +69,7 @@ def _deviation(total: Reduction) -> tuple[Value, Value] | None:
     if difference is not other or not is_operation(difference, Op.SUB):
         return None
     x, centre = difference.args
-    return (x, centre) if _is_statistic(centre) else None
+    return (x, centre) if is_statistic(centre) else None
 
 
 def _reads_of_row(part: Part) -> dict[Value, int]:
@@ -142,9 +142,9 @@ class _Slicer:
 
     def _statistic(self, merge: int, reader: Copier, value: Value) -> Value | None:
         """Have that merge compute a statistic, and return its load in the part behind it."""
-        if not _is_statistic(value):
+        if not is_statistic(value):
             return None
-        if value.dtype not in _PASSED_TYPES and not isinstance(value, Reduction):
+        if value.dtype not in PASSED_TYPES and not isinstance(value, Reduction):
             return None  # it is computed again, from statistics of another type
         draft = self._merges[merge]
         computed = draft.copier.make.cast(draft.copier.value(value), _wide(value.dtype))

@@ -16,8 +16,10 @@ from .accesses import (
     BURST_BYTES,
     SECTOR_BYTES,
     full_vector,
+    has_aligned_runs,
     has_lookups,
     has_runs,
+    large_accesses,
     pitch_of,
     with_innermost,
 )
@@ -39,6 +41,8 @@ _ELEMENTS_IN_LARGEST_BLOCK = 48
 _SECTORS_IN_UNALIGNED_RUN = 4
 # Each takes a register for each of a thread's column groups, and as much shared memory.
 _MOST_ACCUMULATORS_OF_SMALL_MAP = 2
+# Of single elements, it takes so many to keep enough bytes in flight.
+_ELEMENTS_IF_SHIFTED = 32
 # A slice has a share for so many threads. With a burst side by side they are 256.
 _SLICE_THREADS = 64
 
@@ -49,6 +53,11 @@ def strided(part: Part, access: Access, row: Axis, vector: int) -> "Strided":
     # The rows of one thread share their accesses, so they cannot each look up an index.
     most = 1 if has_lookups(part) else full_vector(part)
     rows = next(count for count in (8, 4, 2, 1) if count <= most and has_runs(part, access, count))
+    # Behind a border a tensor starts between vectors. Only single elements then make a warp's run.
+    across = [each for each in large_accesses(part) if has_runs(part, each, rows)]
+    is_shifted = not all(has_aligned_runs(part, each, rows) for each in across)
+    if is_shifted and has_aligned_runs(part, access, rows):
+        return Shifted(part, vector, 1, access)
     return Strided(part, vector, rows, access)
 
 
@@ -216,3 +225,17 @@ class Strided(Tiling):
 
     def slice_width(self, device: Device) -> int:
         return _SLICE_THREADS * self.columns_per_thread
+
+
+@dataclass(frozen=True)
+class Shifted(Strided):
+    """Rows that start between vectors in one tensor, as behind padding. A thread has one."""
+
+    def _block(self, device: Device, choices: Choices) -> tuple[int, int]:
+        side_by_side = self._most_side_by_side(device)
+        width = self.part.width.constant or NOMINAL_WIDTH
+        for_a_share = round_up(math.ceil(width / (_ELEMENTS_IF_SHIFTED * self.vector)))
+        fewest = max(self._partial_sums(device) // full_vector(self.part), 1)
+        wanted = max(for_a_share, fewest, choices.block_threads // side_by_side)
+        most = round_down(device.most_threads) // side_by_side
+        return min(round_up(choices.threads_per_row or wanted), most), side_by_side

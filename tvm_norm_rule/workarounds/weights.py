@@ -7,7 +7,8 @@ from tvm import relax, te, tirx, topi
 
 from .. import compat
 from ..compat import op_name
-from ..ir.shapes import shape_of
+from ..ir.norm import MOST_SHORT_TERMS
+from ..ir.shapes import mixed_rows, shape_of
 
 
 @tvm.transform.module_pass(opt_level=0, name="ReadWeightsInPlace")
@@ -32,6 +33,8 @@ class _Fuser(relax.PyExprMutator):
     def visit_call_(self, call: relax.Call) -> relax.Expr:
         call = self.visit_expr_post_order(call)
         if op_name(call) != "matmul" or not all(shape_of(arg) for arg in call.args):
+            return call
+        if 0 < (mixed_rows(call) or 0) <= MOST_SHORT_TERMS:  # it may join a norm
             return call
         x, operand = call.args
         weight, is_transposed = self._stored(operand)
