@@ -19,6 +19,7 @@ from ..ir.index import (
     Axis,
     Index,
     axis,
+    digits,
     flattened,
     in_bounds,
     maximum,
@@ -28,6 +29,7 @@ from ..ir.index import (
 from ..ir.inverse import invert, refine
 from ..ir.norm import PACK_SIZES, Output, Part
 from ..ir.refusal import Cause, Declined
+from ..ir.tensor_scales import pieces_for_scaling
 from .program import Box, Program
 from .trace import Read, Tracer, not_row_wise
 
@@ -180,7 +182,7 @@ def _choose_axes(needs: _Needs) -> tuple[_Needs, list[Axis]]:
             if product(a.extent for a in free[start:]) == needs.width:
                 return found, free[start:]
         if _reduces_other_data(found) and len(free) > 1:  # then any run of elements is a row
-            return found, free[-1:]
+            return _in_long_pieces(needs) or (found, free[-1:])
         width = product(a.extent for a in free).nominal
         sums_each_row_once = found.box.size.nominal <= needs.total_count.nominal * width
         if width >= needs.width.nominal or sums_each_row_once:
@@ -194,6 +196,20 @@ def _reduces_other_data(needs: _Needs) -> bool:
     reduced = {buffer for buffer, _ in needs.reduced_reads}
     is_same_result = not any(total.axes for total in needs.totals)
     return is_same_result and reduced.isdisjoint(buffer for buffer, _ in needs.reads)
+
+
+def _in_long_pieces(needs: _Needs) -> tuple[_Needs, list[Axis]] | None:
+    """Return the box as few long rows, if its own would do the reductions too often."""
+    size = needs.box.size.constant
+    terms = needs.width and needs.width.constant
+    count = pieces_for_scaling(size, terms) if size and terms else None
+    if count is None:
+        return None
+    length = needs.box.size // count
+    piece, in_piece = axis("piece", count), axis("in_piece", length)
+    point = digits(piece * length + in_piece, [each.extent for each in needs.box.axes])
+    axes = (*piece.axes, *in_piece.axes)
+    return needs.substituted(dict(zip(needs.box.axes, point)), axes), list(in_piece.axes)
 
 
 def _distinct_loads(part: Part) -> int:

@@ -15,7 +15,7 @@ from ..ir.norm import Output
 from ..ir.phases import ColumnLoop, Phase
 from ..ir.values import HALF_TYPES
 from ..schedule.layout import Holding
-from ..schedule.registers import REGISTER_BYTES
+from ..schedule.registers import REGISTER_BYTES, loaded_together
 from . import intrinsics
 from .indices import IndexWriter
 from .numerics import expression, repeats_operands
@@ -114,10 +114,12 @@ class Arithmetic:
             stmts += self.clear_totals(groups, self._layout.vectors_per_thread)
             late = [load for load in loop.loads if load not in loaded]
             # Behind the wait, ptxas moves no load above a store. So they all go in front here.
-            if tile.buffers.parameters.dependent_launch:
-                stmts += tile.each_vector(partial(registers.load, late))
-                late = []
-            stmts += self._run_loop(tile, registers, loop, late)
+            is_dependent = tile.buffers.parameters.dependent_launch
+            together = loaded_together(late, tile.part, self._layout)
+            in_front = late if is_dependent else together
+            stmts += tile.each_vector(partial(registers.load, in_front))
+            late = [load for load in late if load not in in_front]
+            stmts += self._run_loop(tile, registers, loop, late, together)
             stmts += reduce_groups([self.totals[g] for g in groups], self._layout, tile.device)
         return stmts
 
@@ -146,9 +148,17 @@ class Arithmetic:
         return otherwise if condition == 0 else then
 
     def _run_loop(
-        self, tile: Tile, registers: Registers, loop: ColumnLoop, late: list[Load]
+        self,
+        tile: Tile,
+        registers: Registers,
+        loop: ColumnLoop,
+        late: list[Load],
+        awaited: list[Load],
     ) -> Stmts:
-        """Load what is still missing, compute and store, for one vector after another."""
+        """Load what is still missing, compute and store, for one vector after another.
+
+        The first vector waits for all of `awaited`, or ptxas would put off each of those loads.
+        """
         size = self._layout.vectors_per_thread * self._vector_size
         for value in loop.kept:
             self._kept[value] = self._allocate("kept", value.dtype, size)
@@ -180,10 +190,15 @@ class Arithmetic:
                 stmts += self._note_result(latest, loop, results, slot)
             return stmts
 
+        def await_weights(slot: Expr) -> Stmts:
+            weights = registers.samples(awaited, slot)
+            return [assign(latest, latest[0] + weight.astype("float32")) for weight in weights]
+
         stmts = []
         if is_unpacked_again:
             last_total = self.totals[earlier[-1]].registers[0]
             stmts.append(assign(latest, last_total.astype("float32")))
+            stmts += tile.each_vector(await_weights)
         return stmts + tile.each_vector(one_vector)
 
     def _note_result(

@@ -1,7 +1,8 @@
 """One dynamic scale for all of a norm's result, which needs a maximum over all of its rows.
 
 The norm's kernel takes the maximum of each row. The scaling is a second kernel of the rule's, in
-which each block reduces those maxima for itself. Where they are many, a small launch does that.
+which each block reduces those maxima for itself. Where they would be a large part of what a block
+reads, or their number is symbolic, a small launch between the two does that.
 """
 
 from tvm import relax
@@ -9,11 +10,10 @@ from tvm import relax
 from .. import compat
 from ..compat import WHOLE_NORMS, op_name
 from ..ir.shapes import shape_of
+from ..ir.tensor_scales import MOST_MAXIMA_FOR_EACH_ROW, pieces_for_scaling
 from .graph import Node
 
 EXTREMES = ("max", "min")
-# Every row reads all maxima. With so many, that is what a GPU moves in the time of a launch.
-_MOST_ROWS_MERGED_IN_EACH_BLOCK = 1024
 # Longer than the chain from a norm's sum to its result, or from a maximum to the scaling.
 _REACH = 16
 
@@ -74,7 +74,8 @@ def kernels_behind(merge: Node) -> list[set[Node]]:
     scalings = {node for node in scalings if _reads_what_was_reduced(node, of_rows)}
     scalars = _in_front_of(scalings, scalars)
     is_static = all(isinstance(extent, int) for extent in of_rows.extents or ())
-    if is_static and of_rows.size <= _MOST_ROWS_MERGED_IN_EACH_BLOCK:
+    has_long_pieces = is_static and pieces_for_scaling(size, of_rows.size) is not None
+    if has_long_pieces or (is_static and of_rows.size <= MOST_MAXIMA_FOR_EACH_ROW):
         return [scalars | scalings] if scalings else []
     return [scalars, scalings] if scalings else []
 

@@ -25,8 +25,8 @@ from .accesses import (
     with_innermost,
 )
 from .device import Device
-from .layout import BLOCK_THREADS, Choices, Layout, round_down, round_up
-from .registers import hold_row
+from .layout import BLOCK_THREADS, MERGED_SLICES_PER_THREAD, Choices, Layout, round_down, round_up
+from .registers import has_activation, hold_row
 from .strided import MOST_VECTORS_SIDE_BY_SIDE, NOMINAL_WIDTH, Strided, allows_column_groups
 
 # Contiguous runs of a row that fill a cache line are long enough for the row to go alone.
@@ -136,4 +136,17 @@ class Interleaved(Strided):
     def slice_width(self, device: Device) -> int:
         filling_a_block = round_up(math.ceil(_SLICE_BLOCK_THREADS / self._side_by_side))
         threads = min(filling_a_block, self._most_along(device))
-        return threads * self.columns_per_thread * self.channels
+        width = threads * self.columns_per_thread * self.channels
+        # A thread of a larger block has fewer registers, and an activation would spill them.
+        is_large = threads * self._side_by_side > _SLICE_BLOCK_THREADS and threads > 1
+        is_halved = is_large and has_activation(self.part)
+        return (
+            width // 2 if is_halved and self._can_merge(threads // 2, width // 2, device) else width
+        )
+
+    def _can_merge(self, threads: int, slice_width: int, device: Device) -> bool:
+        """Return whether blocks of so many threads along a row merge such slices themselves."""
+        for_each_row = max(threads * self._side_by_side // self.rows_together, 1)
+        slices = MERGED_SLICES_PER_THREAD * min(round_down(for_each_row), device.warp)
+        width = self.part.width.constant
+        return width is not None and width <= slices * slice_width

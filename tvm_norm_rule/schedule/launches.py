@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from ..compat import Buffer
 from ..ir.aliasing import pairs_in
 from ..ir.index import ZERO, predicate
-from ..ir.norm import Norm, Part
+from ..ir.norm import TENSOR_SCALE, Norm, Part
 from ..ir.printing import format_norm
 from .assumptions import Assumption, assumptions
 from .choice import tiling_of
@@ -85,7 +85,9 @@ def _for_each_width(
     tilings = [tiling_of(part, is_alone=len(parts) == 1) for part in parts]
     short = _for_short_rows(tilings, device, choices, is_best)
 
-    long = [each for each in tilings if is_long(each, device, choices) and can_slice(each.part)]
+    # The rows of a tensor's scaling are cut to fill the GPU as they are.
+    may_be_long = [] if kind == TENSOR_SCALE and parts[0].rows else tilings
+    long = [each for each in may_be_long if is_long(each, device, choices) and can_slice(each.part)]
     whole = [each for each in tilings if each not in long]
     together = [side_by_side(whole, device, choices)] if whole else []
     layouts = [task.layout for launch in together for task in launch.tasks]

@@ -11,6 +11,8 @@ BLOCK_THREADS = 128
 # Several loads in flight for each thread hide latency, and share the cost of the reduction.
 # More than 4 hold so many registers that fewer rows fit on an SM.
 VECTORS_PER_THREAD = 4
+# A merge beside a slice has to be short: one round trip, and half of the slice's bytes at most.
+MERGED_SLICES_PER_THREAD = 4
 
 
 class Holding(Enum):

@@ -20,7 +20,7 @@ from ..ir.phases import loads_of, split_into_phases
 from .accesses import large_accesses
 from .contiguous import Contiguous
 from .device import Device
-from .layout import Choices, Holding, Layout, round_down, round_up
+from .layout import MERGED_SLICES_PER_THREAD, Choices, Holding, Layout, round_down, round_up
 from .registers import hold_row
 from .slices import Scopes, sliced
 from .tasks import Launch, Specialisation, Task, alone
@@ -32,8 +32,6 @@ LAUNCH_BYTES = 160 << 10
 BLOCKS_TO_FILL = 2
 # Up to here a looping block may find its rows in the cache for the second read.
 MOST_LOOPED_BYTES = 512 << 10
-# A merge beside a slice has to be short: one round trip, and half of the slice's bytes at most.
-MERGED_SLICES_PER_THREAD = 4
 
 
 def is_long(tiling: Tiling, device: Device, choices: Choices) -> bool:

@@ -29,6 +29,8 @@ MOST_RESIDENT_BLOCKS = 16  # that every architecture holds
 SPARE_REGISTERS = 80
 # A packed row is known to take no more than was loaded, so plain arithmetic needs less margin.
 PACKED_SPARE_REGISTERS = 64
+# Of those, what the weights of all vectors may take.
+_MOST_REGISTERS_OF_LATE_WEIGHTS = 24
 # What ptxas mostly takes beside the row.
 USUAL_SPARE_REGISTERS = 24
 # What it can be held to, for plain arithmetic on an even share of a row in a small block.
@@ -61,6 +63,21 @@ def early_loads(phases: list[Phase], holding: Holding) -> list[Load]:
     if not holding.in_registers:
         return []
     return loads_of(phases if holding is Holding.EARLY else phases[:1])
+
+
+def loaded_together(late: list[Load], part: Part, layout: Layout) -> list[Load]:
+    """Return the late weights of a packed row that a thread loads for all its vectors at once.
+
+    It unpacks one vector after another, so each would otherwise wait for weights of its own. A
+    channel's weight takes just one register for a vector.
+    """
+    narrow = [load for load in late if _bytes_a_vector(load, part, layout) <= REGISTER_BYTES]
+    fits = len(narrow) * layout.vectors_per_thread <= _MOST_REGISTERS_OF_LATE_WEIGHTS
+    return narrow if fits and layout.holding is Holding.PACKED else []
+
+
+def has_activation(part: Part) -> bool:
+    return any(map(_has_temporaries, part.values))
 
 
 def resident_blocks(threads: int, registers: int) -> int:
@@ -102,13 +119,12 @@ def hold_row(
     late = replace(early, holding=Holding.LATE)
     if _row_registers(part, late) <= budget:
         # Left to pick its own limit, ptxas would spill the temporaries of an activation.
-        may_spill = any(map(_has_temporaries, part.values))
-        return late if may_spill else replace(late, resident_blocks=None)
+        return late if has_activation(part) else replace(late, resident_blocks=None)
 
     packed = replace(early, holding=Holding.PACKED)
     loads = loads_of(split_into_phases(part, keep_row=False)[:1])
     packed_bytes = vectors * sum(_bytes_a_vector(load, part, packed) for load in loads)
-    spare = SPARE_REGISTERS if any(map(_has_temporaries, part.values)) else PACKED_SPARE_REGISTERS
+    spare = SPARE_REGISTERS if has_activation(part) else PACKED_SPARE_REGISTERS
     fits = packed_bytes <= (_most_registers(layout.threads) - spare) * REGISTER_BYTES
     return packed if fits and part.reductions and not part.group_sizes else reread
 
