@@ -9,10 +9,12 @@ from dataclasses import replace
 from importlib import metadata
 from importlib.util import find_spec
 
+import mxfp8_layer
 import torch
 import transformers
 import tvm
 from diffusers.models.attention import BasicTransformerBlock
+from diffusers.models.autoencoders.autoencoder_kl_wan import WanResidualBlock
 from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.transformers.transformer_flux import FluxTransformerBlock
 from tvm import relax
@@ -83,6 +85,18 @@ def resnet():
     return Call(block), [torch.zeros(2, 320, 32, 32), torch.zeros(2, 1280)]
 
 
+def wan(channels=96, video=(4, 480, 832)):
+    return Call(WanResidualBlock(channels, channels)), [torch.zeros(1, channels, *video)]
+
+
+def mxfp8(tokens=128, width=4096, heads=32, inner=14336):
+    sizes = {"hidden_size": width, "intermediate_size": inner, "num_attention_heads": heads}
+    layer = mxfp8_layer.Layer(num_key_value_heads=heads // 4, **sizes)
+    rotation = (1, tokens, width // heads)
+    shapes = ((1, tokens, width), rotation, rotation, (1, 1, tokens, tokens))
+    return layer.eval(), [torch.zeros(shape) for shape in shapes]
+
+
 QWEN3 = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16}
 GEMMA3 = {"hidden_size": 1152, "intermediate_size": 6912, "num_attention_heads": 4}
 IMPORTED = {
@@ -97,6 +111,8 @@ IMPORTED = {
     "DiT-XL block": dit,
     "Flux double block": flux,
     "Stable Diffusion ResNet block": resnet,
+    "Wan 2.1 VAE decoder block, 4 frames of 480 x 832": wan,
+    "Llama-3-8B layer with MXFP8, 128 tokens": mxfp8,
 }
 
 
@@ -104,7 +120,10 @@ def imported(make, target):
     module, inputs = make()
     inputs = tuple(x.half() if x.is_floating_point() else x for x in inputs)
     program = torch.export.export(module.half(), inputs)
-    mod, _ = relax.frontend.detach_params(from_exported_program(program, keep_params_as_input=True))
+    mod = from_exported_program(
+        program, keep_params_as_input=True, custom_convert_map=mxfp8_layer.CONVERTERS
+    )
+    mod, _ = relax.frontend.detach_params(mod)
     return from_module(mod, target, entries_of(mod, None, {}))
 
 

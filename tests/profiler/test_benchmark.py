@@ -326,11 +326,12 @@ def test_each_operator_at_a_real_size_agrees_with_pytorch(capsys, monkeypatch):
     from tvm_norm_rule.profile.cli import command
 
     samples = {"rms_norm": [64], "layer_norm": [65], "channels_first": [64, 9]}
-    samples |= {"group_norm_nchw": [64, 3, 2]}
+    samples |= {"group_norm_nchw": [64, 3, 2], "rms_norm_nvfp4": [64], "streams_rms_norm": [4, 64]}
+    samples |= {"norm_silu_pad": [24, 1, 3, 8]}
     ops = dict.fromkeys(case.op for case in REAL_SIZES)
     small = [real_size(op, 2, *samples.get(op, [3, 2, 64])) for op in ops]
     monkeypatch.setattr(command, "REAL_SIZES", small)
     monkeypatch.delitem(peers._PEERS, "torch.compile")
     kernels = run_json(capsys, "--norms", "--real-sizes", "--peers", "--target", "llvm")["kernels"]
     timed = [[v["name"] for v in kernel["variants"] if v["timing"]] for kernel in kernels]
-    assert len(timed) == 6 and all({"NormRule", "stock", "torch"} <= set(each) for each in timed)
+    assert len(timed) == 9 and all({"NormRule", "stock", "torch"} <= set(each) for each in timed)

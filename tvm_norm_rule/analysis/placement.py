@@ -8,7 +8,7 @@ value is then traced at that very element.
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple
 
 from ..compat import Buffer
 from ..ir.graph import Branch, Reduction, Value, ancestry, loads_in, reductions_in
@@ -103,8 +103,8 @@ def _needs_of_outputs(program: Program) -> list[_Needs]:
         _, value = tracer.written(box)
         halves = _cut_between_norms(box, value)
         # Scales in tiles are padded to whole tiles, whose order scatters the padding.
-        if not halves and has_several and _is_padded_scale(value):
-            halves = box.sides_of(value.condition)
+        if not halves and has_several and (padding := _padding_of_scales(value)):
+            halves = box.sides_of(padding.condition)
         if halves:
             boxes[:0] = halves
         else:
@@ -115,11 +115,17 @@ def _needs_of_outputs(program: Program) -> list[_Needs]:
     return found
 
 
-def _is_padded_scale(value: Value) -> TypeGuard[Branch]:
-    """Return whether it comes from a maximum in some places, and is a constant in the others."""
-    if not isinstance(value, Branch) or all(side.reads_memory for side in value.sides):
-        return False
-    return any(not total.is_sum for total in reductions_in(ancestry([value])))
+def _padding_of_scales(value: Value) -> Branch | None:
+    """Return the choice between what comes from a maximum and what needs no reduction, if any."""
+    while len(value.args) == 1 and not isinstance(
+        value, Reduction
+    ):  # a conversion, or a view of the bits
+        (value,) = value.args
+    if not isinstance(value, Branch):
+        return None
+    needed = [reductions_in(ancestry([side])) for side in value.sides]
+    has_maximum = any(not total.is_sum for totals in needed for total in totals)
+    return value if has_maximum and not all(needed) else None
 
 
 def _cut_between_norms(box: Box, value: Value) -> list[Box]:

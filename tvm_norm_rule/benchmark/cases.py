@@ -18,6 +18,15 @@ CHAIN_ENDS = 1024
 GROUPS = 32  # of a diffusion model's group norm
 FP8_MAX = 448.0
 SMALLEST_MAXIMUM = 1e-10
+NVFP4 = "rms_norm_nvfp4"
+STREAMS = "streams_rms_norm"
+CAUSAL_PAD = "norm_silu_pad"
+WITH_NEIGHBOURS = (NVFP4, STREAMS, CAUSAL_PAD)
+NVFP4_GROUP = 16
+NVFP4_SCALES = (2**-6, FP8_MAX)  # the range of e4m3's normal numbers
+E2M1_MAX = 6.0
+E2M1_EDGES = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)  # halfway between its magnitudes
+CAUSAL_PADDING = ((2, 0), (1, 1), (1, 1))  # before and behind the frames, lines and pixels
 
 
 @dataclass(frozen=True)
@@ -61,4 +70,8 @@ REAL_SIZES = (
     # ConvNeXt's first and last stage.
     real_size("channels_first", 64, 96, 56 * 56),
     real_size("channels_first", 64, 768, 7 * 7),
+    real_size(NVFP4, 8192, 4096),
+    real_size(STREAMS, 8192, 4, 4096),
+    # The last stage of Wan's VAE, for one frame.
+    real_size(CAUSAL_PAD, 1, 96, 1, 480, 832),
 )

@@ -21,11 +21,13 @@ from ..profile.records import (
 from ..profile.run.bench import Settings
 from ..profile.run.machine import Machine, has_dependent_launch
 from ..profile.run.runners import NotCovered, Peers, Runner
-from .cases import EPS, FP8_MAX, GROUPS, SMALLEST_MAXIMUM, require_row_op
+from .cases import EPS, FP8_MAX, GROUPS, NVFP4, NVFP4_GROUP, SMALLEST_MAXIMUM, require_row_op
+from .neighbours import formulas_with_neighbours
 from .prebuilt import add_cute_library, add_flashinfer_library
 
 # From the input tensors to a function that gives the outputs. It raises NotCovered for other cases.
 TorchPeer = Callable[[Case, list], Callable[[], tuple]]
+_BLACKWELL = (10, 0)
 
 
 def available_peers(machine: Machine, settings: Settings) -> Peers:
@@ -129,7 +131,7 @@ def _formula(op: str) -> Callable[..., tuple]:
         "channels_first": channels_first,
         "rms_norm_fp8": rms_norm_fp8,
     }
-    return formulas[op]
+    return (formulas | formulas_with_neighbours())[op]
 
 
 def _of_one_type(inputs: list) -> list:
@@ -158,6 +160,8 @@ def _flashinfer(case: Case, inputs: list, has_pdl: bool) -> Callable[[], tuple]:
     """Say whether it has PDL, as FlashInfer would otherwise turn that on wherever it can."""
     from flashinfer import norm
 
+    if case.op == NVFP4:
+        return _flashinfer_nvfp4(inputs, has_pdl)
     require_row_op(case)
     if case.op == "rms_norm":
         return lambda: (norm.rmsnorm(*inputs, EPS, enable_pdl=has_pdl),)
@@ -173,6 +177,22 @@ def _flashinfer(case: Case, inputs: list, has_pdl: bool) -> Callable[[], tuple]:
     def run() -> tuple:
         norm.fused_add_rmsnorm(x, residual, inputs[2], EPS, enable_pdl=has_pdl)
         return x, residual
+
+    return run
+
+
+def _flashinfer_nvfp4(inputs: list, has_pdl: bool) -> Callable[[], tuple]:
+    import torch
+
+    if torch.cuda.get_device_capability() < _BLACKWELL:
+        raise NotCovered("its rmsnorm_fp4quant needs sm_100")
+    from flashinfer.cute_dsl import rmsnorm_fp4quant
+
+    def run() -> tuple:
+        codes, scale = rmsnorm_fp4quant(
+            *inputs, eps=EPS, block_size=NVFP4_GROUP, enable_pdl=has_pdl
+        )
+        return scale, codes.view(torch.uint8)
 
     return run
 

@@ -29,8 +29,9 @@ from ..profile.records import (
 )
 from ..profile.run.tensors import size_in_bytes
 from ..rule import NormRule, candidate_plans, dependent_launch_lack
-from .cases import CHAIN, CHAIN_ENDS, EPS, PIXELS, ROW_OPS
+from .cases import CHAIN, CHAIN_ENDS, EPS, PIXELS, ROW_OPS, WITH_NEIGHBOURS
 from .graphs import block_graph, real_size_graph
+from .neighbours import graph_with_neighbours
 
 logger = logging.getLogger("tvm_norm_rule.profile")
 Call = tuple[tirx.PrimFunc, Sequence[int]]  # with the positions of its arguments
@@ -74,7 +75,7 @@ def _is_row_op(case: Case) -> bool:
 
 def _reference(case: Case, whole: tirx.PrimFunc) -> tirx.PrimFunc:
     """Return what the CPU computes. It adds serially, so a million terms need float64."""
-    if not case.sample:
+    if not case.sample or case.op in WITH_NEIGHBOURS:
         return whole
     fused = fuse_norms(real_size_graph(case, "float64")).mod
     ((func, _),), _ = _calls(relax.get_pipeline("zero")(fused))
@@ -151,7 +152,9 @@ def _row_op(case: Case) -> tuple[list[Argument], Call, list[Call]]:
 
 def _block_op(case: Case) -> tuple[list[Argument], Call, list[Call]]:
     """Do what `_row_op` does, from a graph. What stock passes between its kernels is scratch."""
-    if case.sample:
+    if case.op in WITH_NEIGHBOURS:
+        fused, stock = _lowered(graph_with_neighbours(case))
+    elif case.sample:
         fused, stock = _lowered(real_size_graph(case, case.dtype))
     else:
         fused, stock = _lowered_block(case.op, case.dtype, case.width)

@@ -7,11 +7,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from tvm import relax, tirx
 from tvm.relax import op
 
 from .. import compat
+from ..workarounds.torch_arguments import by_tvm
 from .elementwise import emit_bit_cast, emit_elementwise
 from .limits import Mistranslated
 from .spelling import as_tensor, converted
@@ -23,6 +25,7 @@ _NAN_EXPONENT = 0xFF
 _TAKING_E8M0 = {
     *("_to_copy", "view", "reshape", "permute", "squeeze", "unsqueeze", "expand", "repeat"),
     *("slice", "select", "cat", "clone", "alias", "_assert_tensor_metadata", "as_e8m0"),
+    *("copy", "slice_scatter", "full"),
 }
 
 
@@ -33,7 +36,9 @@ def is_e8m0(value: Any) -> bool:
 def check_e8m0(node: Any) -> None:
     """Refuse an operator that would take the bits of such a tensor for its values."""
     has_e8m0 = any(is_e8m0(each.meta.get("val")) for each in (node, *node.all_input_nodes))
-    if has_e8m0 and node.target.__name__.partition(".")[0] not in _TAKING_E8M0:
+    name = node.target.__name__.partition(".")[0]
+    is_mixed_copy = name == "copy" and not all(is_e8m0(each.meta["val"]) for each in node.args[:2])
+    if has_e8m0 and (name not in _TAKING_E8M0 or is_mixed_copy):
         raise Mistranslated(f"A tensor of {E8M0} can only be converted, viewed and returned.")
 
 
@@ -112,6 +117,23 @@ def _shift(is_left: bool, node: Any, importer: Any) -> relax.Expr:
     return shifted if keeps_sign else emit(op.where(is_within, shifted, zero))
 
 
+def _full(node: Any, importer: Any) -> relax.Expr:
+    """Fill with the bits of the number, if the type is e8m0."""
+    if not is_e8m0(node.meta["val"]):
+        return by_tvm(node, importer)
+    bits = torch.tensor(float(node.args[1])).to(node.meta["val"].dtype).view(torch.uint8).item()
+    shape = importer.retrieve_args(node)[0]
+    return importer.block_builder.emit(op.full(shape, relax.const(bits, "uint8"), "uint8"))
+
+
+def _with_mask(operator: Callable[..., relax.Expr], node: Any, importer: Any) -> relax.Expr:
+    """Take a mask by its bits. As a number, 0x80000000 would not fit an int32."""
+    x = importer.env[node.args[0]]
+    dtype = compat.tensor_dtype(x)
+    mask = relax.const(np.array(node.args[1]).astype(dtype), dtype)
+    return importer.block_builder.emit(operator(x, mask))
+
+
 _LEFT = (
     "__lshift__.Scalar",
     "__lshift__.Tensor",
@@ -126,6 +148,10 @@ _RIGHT = (
 )
 CONVERTERS: dict[str, Callable[[Any, Any], Any]] = {
     "view.dtype": _bit_view,
+    "full.default": _full,
+    "bitwise_and.Scalar": partial(_with_mask, op.bitwise_and),
+    "bitwise_or.Scalar": partial(_with_mask, op.bitwise_or),
+    "bitwise_xor.Scalar": partial(_with_mask, op.bitwise_xor),
     "exp2.default": partial(_exact_at_powers_of_two, "exp2"),
     "log2.default": partial(_exact_at_powers_of_two, "log2"),
     as_e8m0.__name__: _as_e8m0,

@@ -186,17 +186,21 @@ def read_graph(block: relax.DataflowBlock, stock: StockFusion) -> list[Node]:
     last_cast: list[Node] = []
     library_calls_before = 0
     sizes = Sizes([])
+    joins = (each.value for each in block.bindings if op_name(each.value) == "concat")
+    joined = {field for join in joins for field in arguments(join)}
     for position, binding in enumerate(block.bindings):
         var = binding.var
         value = binding.value
         used = relax.analysis.free_vars(value)
         operands = [nodes[v] for v in used if v in nodes]
         shape = shape_of(var)
+        is_padding = op_name(value) == "full" and var in joined and not used
         constant = (
             var in stock.pattern
             and shape is not None
             and all(isinstance(extent, int) for extent in shape)
             and all(v in nodes and nodes[v].constant for v in used)
+            and not is_padding
         )
         elementwise = not constant and _is_elementwise(value, shape, stock.pattern.get(var, OPAQUE))
         node = Node(
@@ -206,7 +210,7 @@ def read_graph(block: relax.DataflowBlock, stock: StockFusion) -> list[Node]:
             operands + last_cast,
             constant,
             elementwise,
-            not constant and _is_view(binding, operands, stock),
+            is_padding or (not constant and _is_view(binding, operands, stock)),
             without_units(shape),
             _size_of(compat.type_of(var), sizes),
             library_calls_before,

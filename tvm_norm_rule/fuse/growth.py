@@ -13,8 +13,8 @@ from .graph import RESHAPES, Node, Region, in_order
 from .seeds import Seed
 from .tensor_scales import EXTREMES
 
-# Far more than two norms with a rotation each. It bounds the work for each norm.
-_MAX_NODES = 96
+# Room for a norm and a conversion to 4 bits that is spelled out. It bounds the work for each norm.
+_MAX_NODES = 128
 # More readers than this share a tensor across layers, and are no parts of one packed tensor. Every
 # norm would try them all.
 _MAX_SIBLINGS = 16

@@ -18,7 +18,11 @@ from ..workarounds.noise import legalize_quietly
 from .graph import Node, Region
 
 # LegalizeOps writes a scalar operand of these into the TIR. Any other constant is an argument.
-_TAKE_SCALARS = ("add", "subtract", "multiply", "divide", "power", "maximum", "minimum")
+_TAKE_SCALARS = {
+    *("add", "subtract", "multiply", "divide", "power", "maximum", "minimum"),
+    *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
+    *("bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift", "full"),
+}
 # The type of a receipt, which no real tensor has.
 _RECEIPT = "uint1x2"
 

@@ -15,7 +15,7 @@ from .results import Results, Stage
 _DESCRIPTIONS = {
     stages.CHECKS: "NormRule's results, in every row of the sweep",
     stages.QUICK: "The quick benchmark",
-    stages.REAL_SIZES: "Feature maps and long rows at their real sizes",
+    stages.REAL_SIZES: "Feature maps, long rows and fused neighbours at their real sizes",
     stages.CANDIDATES: "The rule's other plans",
     stages.MODEL: "A model's profile",
     stages.WHOLE_STEP: "A whole step, against stock and PyTorch",

@@ -85,7 +85,7 @@ def plan_stages(kit: Path, held: contents.Contents) -> dict[str, Work]:
     first = {
         CHECKS: part(rule_alone, untimed),
         QUICK: part([kernel for kernel in kernels if kernel.case in held.quick], peers),
-        REAL_SIZES: part(real, Settings(peers=True, only_peers=[TORCH, TORCH_COMPILE])),
+        REAL_SIZES: part(real, Settings(peers=True, only_peers=[TORCH, TORCH_COMPILE, FLASHINFER])),
     }
     if held.is_first:
         return first

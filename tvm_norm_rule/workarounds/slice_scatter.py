@@ -91,9 +91,22 @@ def _pieces(
         if (low, high) == (0, size):
             pieces.append(part)
         elif low < high:
-            pieces.append(mutator.builder_.emit(op.strided_slice(part, [axis], [low], [high])))
+            pieces.append(_slice(part, axis, low, high, mutator))
         first += size
     return pieces
+
+
+def _slice(
+    tensor: relax.Expr, axis: int, start: int, end: int, mutator: relax.PyExprMutator
+) -> relax.Expr:
+    """Return a slice. That of a filled tensor is filled itself, so that it can join a kernel."""
+    piece = mutator.builder_.emit(op.strided_slice(tensor, [axis], [start], [end]))
+    while (sliced := _made_by(tensor, "strided_slice", mutator)) is not None:
+        tensor = sliced.args[0]
+    if (fill := _made_by(tensor, "full", mutator)) is not None:
+        shape = compat.type_of(piece).shape
+        return mutator.builder_.emit(op.full(shape, fill.args[1], compat.tensor_dtype(piece)))
+    return piece
 
 
 def _interleaved(assignment: _Assignment, mutator: relax.PyExprMutator) -> relax.Expr:

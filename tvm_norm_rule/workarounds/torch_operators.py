@@ -206,7 +206,7 @@ def _copy(node: Any, importer: Any) -> relax.Expr:
     old, new = (importer.env[operand] for operand in node.args[:2])
     emit = importer.block_builder.emit
     shape = compat.type_of(old).shape
-    new = converted(emit, new, _dtype_in_torch(node))
+    new = converted(emit, new, compat.tensor_dtype(old))
     is_whole = tvm_ffi.structural_equal(compat.type_of(new).shape, shape)
     return new if is_whole else emit(relax.op.broadcast_to(new, shape))
 

@@ -56,10 +56,19 @@ def _check_rows(result: Tensor, want: np.ndarray, step: float) -> None:
             got = piece[first : first + PERIOD]
             if got.tobytes() == right:
                 continue
-            if (wrong := _differs(got, want[: len(got)], step).reshape(len(got), -1).any(-1)).any():
+            differing = _differs(_unpacked(got), _unpacked(want[: len(got)]), step)
+            if (wrong := differing.reshape(len(got), -1).any(-1)).any():
                 row = start + first + wrong.argmax()
                 raise WrongResult(f"row {row} of {rows} differs from the reference")
             right = got.tobytes()
+
+
+def _unpacked(rows: np.ndarray) -> np.ndarray:
+    """Return a sweep's bytes as two signed steps of e2m1 each. Either may round the other way."""
+    if rows.dtype != np.uint8:
+        return rows
+    codes = np.stack([rows & 15, rows >> 4], -1).astype(np.int8)
+    return np.where(codes & 8, -(codes & 7), codes)
 
 
 def _differs(got: np.ndarray, want: np.ndarray, step: float) -> np.ndarray:
