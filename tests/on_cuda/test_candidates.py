@@ -98,7 +98,7 @@ def test_hints_are_on_the_last_use_of_rows_and_change_no_bit(spec, hinted_loads)
 
 
 def test_get_pipeline_applies_each_plan_to_the_norms_of_its_width():
-    graph = Graph(lambda g: [g.input(g.n, width).norm() for width in (1024, 2048, 3072)])
+    graph = Graph(lambda g: [g.input(g.n, heads, 1024 * heads).norm() for heads in (1, 2, 3)])
     found = {plan.width: plan for plan in explain_module(graph.mod, TARGET).values()}
     plans = [found[1024].tuned("256x1 late"), found[2048].tuned("512x1 early streaming")]
     source = graph.check(Model(graph.mod, partial(get_pipeline, plan=plans))).source

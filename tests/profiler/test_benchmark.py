@@ -254,7 +254,7 @@ def test_a_prebuilt_flashinfer_library_is_checked_timed_and_labelled(
         ("layer_norm", "its layer_norm has no PDL"): 1,
     }
     notes = " ".join(profile["notes"])
-    assert "FlashInfer's CUDA backend, dependent launch off" in notes and "launch on" in notes
+    assert "FlashInfer's CUDA backend, with PDL off" in notes and "with PDL on" in notes
 
     status, _, err = run(capsys, *options, rules_libraries(sweep)["rms_norm"])
     assert status == 2 and "is not FlashInfer's norm library" in err

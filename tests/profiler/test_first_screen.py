@@ -35,7 +35,7 @@ def two_heads(x, q_norm_weight, k_norm_weight):
         scaled = wide * op.rsqrt(op.mean(wide * wide, [-1], keepdims=True))
         return op.nn.softmax(op.astype(scaled, "float16") * weight)
 
-    return norm(x, q_norm_weight), norm(op.strided_slice(x, [1], [0], [32]), k_norm_weight)
+    return norm(x, q_norm_weight), norm(op.strided_slice(x, [0, 1], [0, 0], [2, 32]), k_norm_weight)
 
 
 def test_each_norm_is_shown_with_the_stock_kernels_that_it_replaces():

@@ -85,7 +85,7 @@ def test_dependent_launch_has_a_target_of_its_own_and_is_no_peer():
     )
     profile.kernels[2].case.op = CHAIN
     *_, stock, _, peers, _, ours = target_rows(profile)
-    assert (stock["cases"], peers["value"]) == (0, pytest.approx(0.8))
+    assert (stock["cases"], peers["value"]) == (0, pytest.approx(3))
     assert (ours["value"], ours["cases"], ours["met"]) == (pytest.approx(1.2), 1, "yes")
     assert [(r["alone"], r["chained"]) for r in dependent_launch_rows(profile)] == [(1, 0.5)]
     assert target_rows(scored((1, times | {RULE_PDL: 2.2})))[-1]["met"] == "no"

@@ -5,6 +5,7 @@ import pytest
 from support.cuda import Kernel, Model, scheduled
 from support.graphs import launches, lower, random_arguments, run
 from support.norms import Spec, assert_close, relax_module
+from support.views import Graph, concat
 from tvm import relax
 from tvm.relax import op
 
@@ -132,3 +133,15 @@ def test_tvm_still_cancels_in_a_group_norms_variance():
 def test_tvm_still_rounds_a_float16_sum_before_it_divides():
     mod = relax_module(lambda x: op.mean(x, [-1]), x=((4096,), "float16"))
     assert run(lower(mod), np.full(4096, 20, "float16"))[0] != 20
+
+
+def test_a_kernel_may_read_both_results_of_each_of_many_norms():
+    """FuseOps goes wrong by the order of a hash table, so it takes many to meet that for sure."""
+
+    def build(g):
+        sums = [g.input(2, 3 + at, 16) + g.input(2, 3 + at, 16) for at in range(20)]
+        return concat([part for total in sums for part in (total, total.norm())], 1)
+
+    graph = Graph(build)
+    assert len(launches(lower(FuseNorms()(graph.mod)))) > 2
+    graph.check()

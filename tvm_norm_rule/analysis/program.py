@@ -143,15 +143,15 @@ class Program:
     def _is_short(self, reduction: Producer) -> bool:
         """Return whether it has few terms, and is no statistic of a norm's own rows.
 
-        That holds for integers, as where values are packed, and in front of a wider reduction.
+        That holds in front of a wider reduction, and for integers that are packed behind one.
         """
         width = self.width(reduction).constant
         if not width or width > MOST_SHORT_TERMS:
             return False
+        producers = [each for group in self._producers.values() for each in group]
         if "int" in str(reduction.store.buffer.dtype):
-            return True
+            return any(p.init is not None and p.position < reduction.position for p in producers)
         behind = {reduction.store.buffer}
-        producers = (each for group in self._producers.values() for each in group)
         for producer in sorted(producers, key=lambda each: each.position):
             loads = (
                 n for n in producer.nodes_in(producer.store.value) if isinstance(n, compat.Load)

@@ -25,6 +25,8 @@ WITH_NEIGHBOURS = (NVFP4, STREAMS, CAUSAL_PAD)
 NVFP4_GROUP = 16
 NVFP4_SCALES = (2**-6, FP8_MAX)  # the range of e4m3's normal numbers
 E2M1_MAX = 6.0
+E2M1_SIGN = 8
+HIGH_NIBBLE = 16
 E2M1_EDGES = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)  # halfway between its magnitudes
 CAUSAL_PADDING = ((2, 0), (1, 1), (1, 1))  # before and behind the frames, lines and pixels
 

@@ -1,10 +1,9 @@
-"""The sweep's norms with a quantiser, a short sum or padding, in Relax and in PyTorch.
+"""The sweep's norms with a quantiser, a short sum or padding, as Relax graphs.
 
 A graph has its samples on the second axis, as all of the sweep's do.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import tvm
 from tvm import relax
@@ -17,15 +16,15 @@ from .cases import (
     CAUSAL_PADDING,
     E2M1_EDGES,
     E2M1_MAX,
+    E2M1_SIGN,
     EPS,
+    HIGH_NIBBLE,
     NVFP4,
     NVFP4_GROUP,
     NVFP4_SCALES,
     STREAMS,
 )
 
-_SIGN_OF_E2M1 = 8
-_HIGH_NIBBLE = 16
 Emit = Callable[[relax.Expr], relax.Expr]
 
 
@@ -59,11 +58,11 @@ def _nvfp4(emit: Emit, case: Case, inputs: list[relax.Var]) -> list[relax.Expr]:
     scale = emit(op.astype(scale, "float8_e4m3fn"))
     scaled = emit(op.reshape(groups / op.astype(scale, "float32"), [1, case.rows, case.width]))
     size = emit(op.abs(scaled))
-    code = op.astype(scaled < relax.const(0.0), "uint8") * byte(_SIGN_OF_E2M1)
+    code = op.astype(scaled < relax.const(0.0), "uint8") * byte(E2M1_SIGN)
     for edge in E2M1_EDGES:
         code = emit(code + op.astype(size > relax.const(edge), "uint8"))
     low, high = (op.strided_slice(code, [2], [first], [case.width], [2]) for first in (0, 1))
-    return [scale, emit(low + high * byte(_HIGH_NIBBLE))]
+    return [scale, emit(low + high * byte(HIGH_NIBBLE))]
 
 
 def _streams(emit: Emit, case: Case, inputs: list[relax.Var]) -> list[relax.Expr]:
@@ -78,30 +77,3 @@ def _causal_pad(emit: Emit, case: Case, inputs: list[relax.Var]) -> list[relax.E
     y = x * op.rsqrt(op.mean(x * x, [2], True) + relax.const(EPS)) * weight
     widths = [0, 0] * 3 + [width for pair in CAUSAL_PADDING for width in pair]
     return [emit(op.nn.pad(op.astype(op.nn.silu(y), case.dtype), widths))]
-
-
-def formulas_with_neighbours() -> dict[str, Callable[..., tuple]]:
-    import torch
-    from torch.nn.functional import pad, rms_norm, silu
-
-    def nvfp4(x: Any, weight: Any) -> tuple:
-        groups = rms_norm(x, weight.shape, weight, EPS).float().unflatten(-1, (-1, NVFP4_GROUP))
-        scale = (groups.abs().amax(-1, keepdim=True) / E2M1_MAX).clamp(*NVFP4_SCALES)
-        scale = scale.to(torch.float8_e4m3fn)
-        scaled = (groups / scale.float()).flatten(-2)
-        code = (scaled < 0).to(torch.uint8) * _SIGN_OF_E2M1
-        for edge in E2M1_EDGES:
-            code = code + (scaled.abs() > edge).to(torch.uint8)
-        return scale, code[..., 0::2] + code[..., 1::2] * _HIGH_NIBBLE
-
-    def streams(x: Any, shares: Any, weight: Any) -> tuple:
-        mixed = (x.float() * shares.float()).sum(1).to(x.dtype)
-        return (rms_norm(mixed, weight.shape, weight, EPS),)
-
-    def causal_pad(x: Any, weight: Any) -> tuple:
-        wide = x.float()
-        y = wide * (wide.square().mean(1, keepdim=True) + EPS).rsqrt() * weight.view(-1, 1, 1, 1)
-        widths = [width for pair in reversed(CAUSAL_PADDING) for width in pair]
-        return (pad(silu(y).to(x.dtype), widths),)
-
-    return {NVFP4: nvfp4, STREAMS: streams, CAUSAL_PAD: causal_pad}

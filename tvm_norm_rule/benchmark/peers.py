@@ -5,7 +5,6 @@ from functools import cache, partial
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import tvm
 
@@ -21,8 +20,8 @@ from ..profile.records import (
 from ..profile.run.bench import Settings
 from ..profile.run.machine import Machine, has_dependent_launch
 from ..profile.run.runners import NotCovered, Peers, Runner
-from .cases import EPS, FP8_MAX, GROUPS, NVFP4, NVFP4_GROUP, SMALLEST_MAXIMUM, require_row_op
-from .neighbours import formulas_with_neighbours
+from .cases import EPS, NVFP4, NVFP4_GROUP, require_row_op
+from .formulas import formula
 from .prebuilt import add_cute_library, add_flashinfer_library
 
 # From the input tensors to a function that gives the outputs. It raises NotCovered for other cases.
@@ -91,56 +90,13 @@ def _runner(peer: TorchPeer, case: Case, arguments: list[Argument], sets: list[l
     )
 
 
-def _formula(op: str) -> Callable[..., tuple]:
-    import torch
-    from torch.nn.functional import group_norm, instance_norm, layer_norm, rms_norm, silu
-
-    def channels_first(x: Any, weight: Any, bias: Any) -> tuple:
-        y = layer_norm(x.transpose(1, 2), weight.shape, weight, bias, EPS)
-        return (y.transpose(1, 2).contiguous(),)
-
-    def group_norm_nchw(x: Any, weight: Any, bias: Any) -> tuple:
-        return (silu(group_norm(x, GROUPS, weight, bias, EPS)),)
-
-    # As PyTorch runs a channels-last model: the same operator, on a tensor with other strides.
-    def group_norm_nhwc(x: Any, weight: Any, bias: Any) -> tuple:
-        (y,) = group_norm_nchw(x.permute(0, 3, 1, 2), weight, bias)
-        return (y.permute(0, 2, 3, 1).contiguous(),)
-
-    def instance_norm_nhwc(x: Any, weight: Any, bias: Any) -> tuple:
-        y = instance_norm(x.permute(0, 3, 1, 2), weight=weight, bias=bias, eps=EPS)
-        return (y.permute(0, 2, 3, 1).contiguous(),)
-
-    def rms_norm_fp8(x: Any, weight: Any) -> tuple:
-        y = rms_norm(x, weight.shape, weight, EPS).float()
-        scale = y.abs().amax(-1, keepdim=True).clamp(min=SMALLEST_MAXIMUM) / FP8_MAX
-        return scale, (y / scale).to(torch.float8_e4m3fn)
-
-    def add_rms_norm(x: Any, residual: Any, weight: Any) -> tuple:
-        total = x + residual
-        return rms_norm(total, weight.shape, weight, EPS), total
-
-    formulas: dict[str, Callable[..., tuple]] = {
-        "rms_norm": lambda x, weight: (rms_norm(x, weight.shape, weight, EPS),),
-        "layer_norm": lambda x, weight, bias: (layer_norm(x, weight.shape, weight, bias, EPS),),
-        "add_rms_norm": add_rms_norm,
-        "group_norm_silu": lambda x, weight, bias: (silu(group_norm(x, 1, weight, bias, EPS)),),
-        "group_norm_nchw": group_norm_nchw,
-        "group_norm_nhwc": group_norm_nhwc,
-        "instance_norm_nhwc": instance_norm_nhwc,
-        "channels_first": channels_first,
-        "rms_norm_fp8": rms_norm_fp8,
-    }
-    return (formulas | formulas_with_neighbours())[op]
-
-
 def _of_one_type(inputs: list) -> list:
     """Give the weights the row's type. They are float32 only where TVM needs that."""
     return [tensor.to(inputs[0].dtype) for tensor in inputs]
 
 
 def _eager(case: Case, inputs: list) -> Callable[[], tuple]:
-    return partial(_formula(case.op), *_of_one_type(inputs))
+    return partial(formula(case.op), *_of_one_type(inputs))
 
 
 @cache
@@ -149,7 +105,7 @@ def _compiled(op: str) -> Callable[..., tuple]:
 
     # After a few shapes, dynamo would silently run the function eagerly.
     torch.compiler.reset()
-    return torch.compile(_formula(op), dynamic=False, fullgraph=True)
+    return torch.compile(formula(op), dynamic=False, fullgraph=True)
 
 
 def _torch_compile(case: Case, inputs: list) -> Callable[[], tuple]:

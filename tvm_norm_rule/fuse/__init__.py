@@ -13,6 +13,7 @@ from ..ir.refusal import Cause, Refusal
 from .blocks import arrange_blocks, isolate_writes
 from .cost import added_launches
 from .graph import RESHAPES, Region, read_graph, write_block
+from .items import behind_aliases, endangered_items
 from .left_norms import LeftNorm
 from .outline import Outliner
 from .prepare import fix_operators, has_whole_norm, simplify
@@ -50,9 +51,9 @@ def fuse_norms(original: tvm.IRModule) -> Fusion:
     while True:
         this_round = _Round(mod)
         with_norms |= this_round.functions_with_seeds
+        mod = this_round.mod
         if not this_round.rewrites:
             break
-        mod = this_round.mod
     mod = isolate_writes(mod)
     for name, func in mod.functions_items():
         if isinstance(func, relax.Function) and name not in with_norms:
@@ -66,6 +67,7 @@ class _Round:
     def __init__(self, mod: tvm.IRModule) -> None:
         self.mod = mod
         self.rewrites = 0
+        self._aliases = 0
         self.functions_with_seeds: set[tvm.ir.GlobalVar] = set()
         self.left: list[LeftNorm] = []
         names = [name for name, func in mod.functions_items() if may_hold_norms(func)]
@@ -78,9 +80,9 @@ class _Round:
         self._stock = StockFusion(simple)
         self._outliner = Outliner(builder)
         for name in names:
-            earlier = self.rewrites
+            earlier = self.rewrites + self._aliases
             fused = map_dataflow_blocks(simple[name], partial(self._fuse_block, name))
-            if self.rewrites > earlier:
+            if self.rewrites + self._aliases > earlier:
                 builder.update_func(name, relax.analysis.remove_all_unused(fused))
         self.mod = builder.get()
 
@@ -107,7 +109,9 @@ class _Round:
                 )
                 regions.accept(region)
                 self.rewrites += 1
-        return write_block(nodes)
+        items = endangered_items(nodes)
+        self._aliases += len(items)
+        return behind_aliases(write_block(nodes), items)
 
 
 def _best_region(seed: Seed, regions: Regions, outliner: Outliner) -> Region | Refusal:

@@ -15,7 +15,7 @@ from ..analysis.indices import Sizes
 from ..compat import BROADCAST, OPAQUE, TIR_CALLS, op_name
 from ..frontend.elementwise import OPERATOR_ATTRIBUTE
 from ..ir.norm import MOST_SHORT_TERMS
-from ..ir.shapes import Shape, mixed_rows, shape_of
+from ..ir.shapes import Shape, broadcasts_to, mixed_rows, shape_of
 from ..writes.kernels import assigned_shape, is_assignment
 from ..writes.order import written_by
 from .stock import StockFusion
@@ -302,11 +302,7 @@ def _is_elementwise(value: relax.Expr, shape: Shape | None, pattern: int) -> boo
         if isinstance(compat.unwrapped(arg), (tirx.IntImm, tirx.FloatImm)):
             return True
         own = shape_of(arg)
-        return (
-            own is not None
-            and len(own) <= len(shape)
-            and all(a in (1, b) for a, b in zip(reversed(own), reversed(shape)))
-        )
+        return own is not None and broadcasts_to(own, shape)
 
     return pattern <= BROADCAST and all(
         map(fits, value.args[:1] if op == "broadcast_to" else arguments(value))

@@ -15,7 +15,7 @@ from tvm import relax
 from .. import compat
 from ..compat import WHOLE_NORMS
 from ..ir.norm import GLOBAL_RESPONSE_NORM, TENSOR_SCALE
-from ..ir.shapes import Shape, shape_of
+from ..ir.shapes import Shape, broadcasts_to, shape_of
 from .graph import Node, Region, without_units
 from .stock import ops_in
 from .tensor_scales import is_merge, kernels_behind
@@ -137,19 +137,14 @@ def _seeds_at(root: Node) -> list[Seed]:
 
 def _summed_extents(nodes: set[Node]) -> Shape | None:
     """Return those of what the sums are over. A mask that is counted may have fewer."""
-    shapes = {shape_of(node.args[0]) for node in nodes if node.op in _REDUCTIONS}
-    if not shapes or None in shapes:
+    shapes = [shape_of(node.args[0]) for node in nodes if node.op in _REDUCTIONS]
+    known = [shape for shape in shapes if shape is not None]
+    if len(known) < len(shapes):
         return None
-    if len(set(map(without_units, shapes))) == 1:
-        return without_units(shapes.pop())
-    for largest in shapes:
-        pairs = (
-            pair for shape in shapes for pair in zip(reversed(shape or ()), reversed(largest or ()))
-        )
-        if all(own in (1, full) for own, full in pairs) and len(largest or ()) == max(
-            len(s or ()) for s in shapes
-        ):
-            return without_units(largest)
+    for full in known:
+        extents = without_units(full)
+        if all(without_units(each) == extents or broadcasts_to(each, full) for each in known):
+            return extents
     return None
 
 
@@ -221,9 +216,10 @@ def _with(node: Node, found: list[set[Node]]) -> set[Node]:
 def _statistic(node: Node, reach: int) -> set[Node]:
     """Return what computes this value for each row from sums, or nothing if no sum does."""
     if node.op in _REDUCTIONS and not node.constant:
-        if "int" in compat.tensor_dtype(node.binding.var):
+        terms = [_summed(operand, reach - 1) for operand in node.operands]
+        if "int" in compat.tensor_dtype(node.binding.var) and not any(terms):
             return _count(node)
-        return {node}.union(*(_summed(operand, reach - 1) for operand in node.operands))
+        return {node}.union(*terms)
     if reach <= 0 or not node.elementwise:
         return set()
     return _with(node, [_statistic(operand, reach - 1) for operand in node.operands])

@@ -16,6 +16,11 @@ def shape_of(expr: relax.Expr) -> Shape | None:
     return tuple(_key(extent) for extent in shape.values)
 
 
+def broadcasts_to(shape: Shape, full: Shape) -> bool:
+    pairs = zip(reversed(shape), reversed(full))
+    return len(shape) <= len(full) and all(own in (1, extent) for own, extent in pairs)
+
+
 def _key(extent: compat.Expr) -> object:
     if not isinstance(extent, (tirx.IntImm, tirx.Var)):  # operators differ on `1 + n` and `n + 1`
         extent = compat.Analyzer().simplify(extent)

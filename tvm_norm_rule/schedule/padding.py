@@ -11,7 +11,7 @@ from tvm import tirx
 
 from ..compat import Buffer
 from ..ir.graph import Access, Branch, Value
-from ..ir.index import COLUMN, ZERO, Index, Predicate, Remainder, axis, predicate
+from ..ir.index import COLUMN, ZERO, Axis, Index, Predicate, Remainder, axis, predicate
 from ..ir.norm import Output, Part
 from ..ir.values import Copier
 from .accesses import large_accesses, stride_of
@@ -34,7 +34,7 @@ def in_long_runs(part: Part) -> Part:
     access = output.access
     axes = [*part.rows, part.column]
     run = Index.of(1)
-    joined = []
+    joined: list[Axis] = []
     while axes and axes[-1].extent.constant and stride_of(access, axes[-1]) == run:
         run *= axes[-1].extent
         joined.insert(0, axes.pop())

@@ -34,12 +34,13 @@ class _Fuser(relax.PyExprMutator):
         call = self.visit_expr_post_order(call)
         if op_name(call) != "matmul" or not all(shape_of(arg) for arg in call.args):
             return call
-        if 0 < (mixed_rows(call) or 0) <= MOST_SHORT_TERMS:  # it may join a norm
-            return call
         x, operand = call.args
         weight, is_transposed = self._stored(operand)
         weight, rows = self._unsplit(weight)
         if weight.same_as(operand) or not self._is_parameter(weight):
+            return call
+        is_short_mix = 0 < (mixed_rows(call) or 0) <= MOST_SHORT_TERMS
+        if is_short_mix and shape_of(weight) == shape_of(operand):  # it may join a norm
             return call
         result = compat.type_of(self.builder_.normalize(call))
         product = partial(
