@@ -18,6 +18,13 @@ def pytest_addoption(parser):
         parser.addoption(f"--{name}", action="store_true", help=f"also run the tests marked {name}")
 
 
+def pytest_ignore_collect(collection_path, config):
+    """Its cases are made of PyTorch's types, so it cannot even be imported without that."""
+    return (
+        collection_path.name == "test_neighbours.py" and not config.getoption("--models")
+    ) or None
+
+
 def pytest_collection_modifyitems(config, items):
     """Left out rather than skipped: with --models, a missing torch is a failure."""
     for name in (name for name in OPTIONAL if not config.getoption(f"--{name}")):

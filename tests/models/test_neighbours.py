@@ -1,18 +1,19 @@
 """Quantisers, short sums, padding and masks around a norm: PyTorch's result, in one launch."""
 
 import importlib
+import re
 
 import numpy as np
 import pytest
 import torch
 from support import neighbours
-from support.cuda import TARGET, Model
-from support.graphs import lower
+from support.cuda import TARGET, Kernel, Model, scheduled
+from support.graphs import launches, lower
 from support.norms import numpy_type
 from support.programs import ROOT
 from tvm import relax
 
-from tvm_norm_rule import FuseNorms, explain_module, from_exported_program
+from tvm_norm_rule import FuseNorms, explain, explain_module, from_exported_program
 from tvm_norm_rule.compat import op_name
 
 pytestmark = [pytest.mark.models, pytest.mark.filterwarnings("ignore::FutureWarning")]
@@ -59,6 +60,98 @@ def check(case, inputs=None, model=None):
 @pytest.mark.parametrize("name", CASES)
 def test_it_shares_the_launch_of_the_norm(name):
     check(CASES[name])
+
+
+@pytest.mark.parametrize("name", ["mx tiled", "mx tiled by assignment", "nvfp4 tiled"])
+def test_tiles_are_filled_with_zeros_beyond_the_last_token_and_the_last_scale(name):
+    check(neighbours.token_cases(tokens=130, width=96)[name])
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [("mx by bits", 1), ("nvfp4 added", 1), ("streams", 1), ("latent pair", 1), ("one scale", 3)],
+)
+def test_one_build_serves_any_number_of_tokens(name, count):
+    case = CASES[name]
+    tokens = torch.export.Dim("tokens")
+    shapes = tuple({0: tokens} if len(shape) > 1 else None for _, shape in case.inputs)
+    program = neighbours.exported(case, neighbours.random_inputs(case), shapes)
+    model = Model(from_exported_program(program))
+    for rows in (1, 9):
+        check(neighbours.token_cases(rows, 768)[name]._replace(launches=count), model=model)
+
+
+def test_many_rows_are_scaled_in_long_pieces():
+    case = neighbours.token_cases(tokens=1100, width=1024)["one scale"]
+    x, w = neighbours.random_inputs(case)
+    x[-1, 5] = 1e4  # only the last of the maxima has the largest
+    check(case, (x, w))
+
+
+@pytest.mark.parametrize(("name", "frames", "count"), [("reflected", 1, 2), ("repeated", 2, 3)])
+def test_a_long_row_is_summed_without_its_border(name, frames, count):
+    case = neighbours.video_cases(channels=8, frames=frames, height=250, width=200)[name]
+    mod = from_exported_program(neighbours.exported(case, neighbours.random_inputs(case)))
+    (plan,) = explain_module(mod, TARGET).values()
+    assert [layout.vector for layout in plan.layouts] == [8, 1] and plan.layouts[1].width == 202
+    check(case._replace(launches=count), model=Model(mod))
+
+
+def test_whole_frames_of_zeros_are_filled_in_long_runs():
+    case = neighbours.video_cases(channels=6, frames=1, height=100, width=96)["causal pad"]
+    mod = from_exported_program(neighbours.exported(case, neighbours.random_inputs(case)))
+    (plan,) = explain_module(mod, TARGET).values()
+    assert (plan.layout.rows_per_thread, plan.layout.side_by_side) == (1, 32)
+    assert 16384 in [layout.width for layout in plan.layouts]
+    check(case, model=Model(mod))
+
+
+REAL = neighbours.token_cases(8192, 7168) | neighbours.video_cases(96, 4, 480, 832)
+
+
+@pytest.mark.parametrize("name", ["causal pad", "nvfp4 tiled", "int4 in words", "experts"])
+def test_at_a_real_size_it_is_one_kernel_without_spills(name):
+    case = REAL[name]
+    inputs = tuple(torch.empty(shape, dtype=dtype) for dtype, shape in case.inputs)
+    lowered = lower(FuseNorms()(from_exported_program(neighbours.exported(case, inputs))))
+    (norm,) = [func for func in launches(lowered) if explain(func, TARGET)]
+    code = Kernel(scheduled(norm)).compile()
+    assert (code.counts.launches, code.counts.spill_bytes) == (1, 0)
+    if "pad" not in name:  # the row and the weights come in whole vectors, packed or not
+        assert ".u16" not in "".join(re.findall(r"ld\.global\S*", code.ptx))
+
+
+def test_e8m0_is_converted_as_pytorch_does_it():
+    exponents = torch.arange(256, dtype=torch.int32)[:, None] << 23
+    fractions = torch.tensor([0, 1, 0x3FFFFF, 0x400000, 0x400001, 0x7FFFFF], dtype=torch.int32)
+    numbers = (exponents | fractions).view(torch.float32)
+    stored = torch.arange(1, 255, dtype=torch.uint8)
+
+    def convert(numbers, stored):
+        return numbers.to(neighbours.E8M0), stored.view(neighbours.E8M0).float()
+
+    case = neighbours.Case(convert, [])
+    model = Model(from_exported_program(neighbours.exported(case, (numbers, stored))))
+    for got, wanted in zip(model.run(numbers.numpy(), stored.numpy()), convert(numbers, stored)):
+        assert got.tobytes() == as_numpy(wanted).tobytes()
+
+
+def test_arithmetic_on_e8m0_is_refused():
+    case = neighbours.Case(lambda x: x.to(neighbours.E8M0).flip(0), [(torch.float32, (4,))])
+    with pytest.raises(Exception, match="can only be converted, viewed and returned"):
+        from_exported_program(neighbours.exported(case, neighbours.random_inputs(case)))
+
+
+def test_an_unbiased_variance_over_a_dynamic_length():
+    def standard(x):
+        return (x - x.mean(-1, keepdim=True)) / (x.var(-1, keepdim=True) + 1e-5).sqrt()
+
+    case = neighbours.Case(standard, [(torch.float32, (3, 4, 40))])
+    shapes = ({2: torch.export.Dim("frames")},)
+    program = neighbours.exported(case, neighbours.random_inputs(case), shapes)
+    model = Model(from_exported_program(program))
+    for frames in (2, 7, 64):
+        check(case._replace(inputs=[(torch.float32, (3, 4, frames))]), model=model)
 
 
 @pytest.mark.parametrize(

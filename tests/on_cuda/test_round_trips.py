@@ -3,11 +3,14 @@
 import numpy as np
 import pytest
 from support.cuda import Kernel, Model, cuda_target, scheduled
+from support.graphs import launches, lower
 from support.norms import Spec, assert_close
 from support.views import Graph
 
 from on_cuda.test_views import packed_with_rope, rope
-from tvm_norm_rule import explain
+from tvm_norm_rule import FuseNorms, explain
+from tvm_norm_rule.benchmark.cases import REAL_SIZES
+from tvm_norm_rule.benchmark.graphs import real_size_graph
 from tvm_norm_rule.cuda import nvrtc, sass
 from tvm_norm_rule.schedule.registers import resident_blocks
 
@@ -125,3 +128,12 @@ def test_a_weight_that_is_no_number_spoils_only_its_own_column(spec):
     assert got[:, others].tobytes() == clean[:, others].tobytes()
     np.testing.assert_array_equal(got.astype(float)[~is_finite], want[~is_finite])
     assert_close(got[is_finite], want[is_finite], spec.dtype)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("operator", ["group_norm_nchw", "group_norm_nhwc"])
+def test_stable_diffusions_group_norm_waits_seldom_and_spills_nothing(operator):
+    case = next(each for each in REAL_SIZES if each.op == operator)
+    (func,) = launches(lower(FuseNorms()(real_size_graph(case, "float16"))))
+    code = Kernel(scheduled(func, H100), H100).compile()
+    assert code.round_trips <= 3 and code.counts.spill_bytes == 0

@@ -82,6 +82,25 @@ def int4_in_words(x, w):
     return shifted.sum(-1, dtype=torch.int32), scale
 
 
+def nvfp4_by_bits(x, w):
+    """With a sign mask that fits no int32, packed as one flat run, as torchao does it."""
+    y, largest = groups(rms(x, w), 16)
+    scale = (largest / 6).clamp(2**-6, 448).to(FP8)
+    bits = (y / scale.float()).view(torch.int32)
+    sign = bits & 0x80000000
+    code = (e2m1((bits ^ sign).view(F32)) | ((sign >> 28).to(torch.uint8) & 8)).flatten()
+    return (code[::2] | code[1::2] << 4).view(len(x), -1), scale.squeeze(-1)
+
+
+def tiled_by_assignment(x, w):
+    values, scales = mx_by_exp2(x, w)
+    rows, columns = scales.shape
+    padded = torch.zeros(rows + -rows % 128, columns + -columns % 4, dtype=scales.dtype)
+    padded[:rows, :columns] = scales
+    tiles = padded.view(-1, 4, 32, padded.shape[1] // 4, 4)
+    return values, tiles.permute(0, 3, 2, 1, 4).flatten()
+
+
 def transposed(quantise):
     def with_transposed_scales(*inputs):
         values, scales = quantise(*inputs)
@@ -171,6 +190,8 @@ def token_cases(tokens, width):
         "mx by bits": Case(mx_by_bits, [x, w]),
         "mx transposed": Case(transposed(mx_by_bits), [x, w]),
         "mx tiled": Case(tiled(mx_by_exp2), [x, w]),
+        "mx tiled by assignment": Case(tiled_by_assignment, [x, w]),
+        "nvfp4 by bits": Case(nvfp4_by_bits, [x, w]),
         "nvfp4": Case(nvfp4, [x, w]),
         "nvfp4 added": Case(added_nvfp4, [x, x, w]),
         "nvfp4 transposed": Case(transposed(nvfp4), [x, w]),

@@ -314,7 +314,8 @@ class _PartBuilder:
             if inverse is None:
                 continue
             point = dict.fromkeys(axes, ZERO) | inverse.point
-            place = Place(self._row.substituted(point), self._column.substituted(point))
+            row, column = (each.substituted(point) for each in (self._row, self._column))
+            place = Place(needs.box.simplified(row), needs.box.simplified(column))
             if place not in seen:
                 seen.add(place)
                 yield place

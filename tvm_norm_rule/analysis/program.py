@@ -12,8 +12,10 @@ from ..compat import Buffer, Expr, Op
 from ..ir.index import (
     ZERO,
     Axis,
+    Division,
     Index,
     Predicate,
+    Quotient,
     axis,
     digits,
     flattened,
@@ -63,6 +65,17 @@ class Box:
         """Return whether the index lies in [0, limit) at each of its points."""
         is_assumed = index.is_non_negative and predicate(limit - 1 - index) in self.conditions
         return index.lies_below(limit) or is_assumed
+
+    def simplified(self, index: Index) -> Index:
+        """Return the index without the divisions that its conditions make needless."""
+        if not self.conditions:
+            return index
+        needless = {
+            atom: ZERO if isinstance(atom, Quotient) else atom.dividend
+            for atom in index.atoms
+            if isinstance(atom, Division) and self.keeps_below(atom.dividend, atom.divisor)
+        }
+        return index.substituted(needless)
 
     def flattening(self) -> tuple[dict[Axis, Index], tuple[Axis, ...]]:
         """Return the arguments of `substituted` for a single axis, which can be split anew."""

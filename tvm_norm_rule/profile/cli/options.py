@@ -121,7 +121,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("norm kernels alone").add_argument
     add("--norms", action="store_true", help="sweep over operators, types, widths and rows")
     add("--quick", action="store_true", help="12 cases in place of 444")
-    add("--real-sizes", action="store_true", help="11 feature maps and long rows in their place")
+    add("--real-sizes", action="store_true", help="14 cases from real models in their place")
     add("--ops", nargs="+", choices=OPS)
     add("--dtypes", nargs="+", choices=DTYPES)
     add("--widths", nargs="+", type=_up_to(2**20), metavar="N", help="to 1048576")
