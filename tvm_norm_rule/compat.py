@@ -385,10 +385,12 @@ def scalar_args(call: relax.Call) -> list[Expr]:
     return [unwrapped(arg) for arg in call.args[1].fields if is_scalar(arg)]
 
 
-def with_args(call: relax.Call, args: Sequence[relax.Expr]) -> relax.Call:
+def with_args(
+    call: relax.Call, args: Sequence[relax.Expr], span: tvm.ir.Span | None = None
+) -> relax.Call:
     """Return a Relax call like `call`, on other arguments."""
     types = call.sinfo_args if hasattr(call, "sinfo_args") else call.ty_args
-    return relax.Call(call.op, list(args), call.attrs, types)
+    return relax.Call(call.op, list(args), call.attrs, types, span or call.span)
 
 
 def attributes_of(call: relax.Call) -> dict[str, Any]:

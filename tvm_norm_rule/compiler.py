@@ -16,6 +16,7 @@ from .cuda import nvrtc
 from .cuda.runtime import is_runtime_loaded, missing_gpu
 from .pipeline import get_pipeline
 from .progress import working_on
+from .schedule.plan import Asked
 from .workarounds.cross_build import cross_built
 
 # Every architecture grants a block this much. dlight warns if it is not told.
@@ -29,16 +30,23 @@ def compile(
     *,
     relax_pipeline: Pass | Callable | str | None = None,
     tir_pipeline: str = "default",
+    plan: Asked = None,
+    dependent_launch: bool = False,
 ) -> tvm.runtime.Executable:
     """Build `mod` as `tvm.compile` does, by default with `get_pipeline(target)`.
 
     The target "cuda" is this machine's GPU. For another, name its architecture:
     `{"kind": "cuda", "arch": "sm_90"}`. A toolkit is not needed if the `cuda` extra is installed.
     The result's `export_library` writes machine code, so loading it needs no compiler either.
+    `plan` and `dependent_launch` are the options of `get_pipeline`.
     """
     no_gpu = missing_gpu()
     target = _completed(target, no_gpu)
-    pipeline = get_pipeline(target) if relax_pipeline is None else relax_pipeline
+    if relax_pipeline is not None and (plan is not None or dependent_launch):
+        raise ValueError("give `plan` and `dependent_launch` to the rule in your `relax_pipeline`")
+    pipeline = relax_pipeline
+    if pipeline is None:
+        pipeline = get_pipeline(target, plan=plan, dependent_launch=dependent_launch)
 
     build_hooks.install()  # the module may come from another process
     lowered = [mod]

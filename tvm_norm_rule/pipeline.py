@@ -58,6 +58,7 @@ def get_pipeline(
     """
     target = Target(target)
     rule = NormRule(plan, dependent_launch=dependent_launch)
+    rule.check_target(target)
     if target.kind.name == "llvm":
         return _under_target(
             target, [*stock_passes_to_kernels(target), *passes_to_executable(target)]
@@ -74,11 +75,12 @@ def get_pipeline(
 
 
 def explain_module(
-    mod: tvm.IRModule | tvm.runtime.Executable, target: Target | dict | str
+    mod: tvm.IRModule | tvm.runtime.Executable, target: Target | dict | str, *, plan: Asked = None
 ) -> dict[str, Plan | Refusal]:
     """Return NormRule's plan or its reason for declining for each norm, by the name of its kernel.
 
-    A module that still has Relax operators is first lowered as `get_pipeline` would lower it.
+    A module that still has Relax operators is first lowered as `get_pipeline` would lower it,
+    with that `plan`.
     For what `compile` has returned, they are those of that build.
     """
     target = Target(target)
@@ -89,7 +91,10 @@ def explain_module(
             "explain_module takes an IRModule, or what tvm_norm_rule.compile returns, "
             f"not a {type(mod).__name__}"
         )
-    return explain_kernels(to_kernels(mod, target, passes_to_kernels(target)), target)
+    mod = to_kernels(mod, target, passes_to_kernels(target))
+    if plan is not None:
+        mod = _under_target(target, scheduling_passes(NormRule(plan)))(mod)
+    return explain_kernels(mod, target)
 
 
 def passes_to_kernels(

@@ -1,9 +1,11 @@
 """The dlight rule."""
 
 import logging
+import os
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 
 from tvm import tirx
 from tvm.s_tir.dlight.gpu.base import GPUScheduleRule
@@ -17,11 +19,12 @@ from .codegen.kernel import build_kernel
 from .compat import Buffer, Schedule
 from .ir.norm import NORM_ATTRIBUTE, Norm
 from .ir.refusal import Cause, Refusal
+from .plan_file import check_arch
 from .schedule.device import Device
 from .schedule.launches import Arrangement, arrange, candidate_choices
 from .schedule.layout import Choices
 from .schedule.plan import Asked, Plan
-from .schedule.request import Request
+from .schedule.request import Request, requests_in
 from .workarounds.single_terms import schedule_with_single_terms
 
 logger = logging.getLogger("tvm_norm_rule")
@@ -37,16 +40,23 @@ class NormRule(GPUScheduleRule):
     A declined function that looks like a part of a norm also gets a warning in the log.
 
     With a `plan`, or several, norms of that kind and width get what its `label` names. All others
-    get their default.
+    get their default. `plan` may also be the path of a file from the profiler's `--tune`.
 
     `dependent_launch` turns on programmatic dependent launch (PDL), from sm_90 on. A norm is then
     launched while the kernel in front of it ends, and waits before it touches all but constants.
     """
 
     def __init__(self, plan: Asked = None, *, dependent_launch: bool = False) -> None:
+        self._tuned_on: set[tuple[str, str]] = set()  # each plan file, and its architecture
+        if isinstance(plan, (str, os.PathLike)):
+            path = Path(plan)
+            plan, arch = requests_in(path)
+            self._tuned_on.add((str(path), arch))
         given = tuple(plan) if isinstance(plan, Iterable) else () if plan is None else (plan,)
         if not all(isinstance(each, (Plan, Request)) for each in given):
-            raise TypeError(f"NormRule takes a Plan, such as explain gives, not {plan!r}")
+            raise TypeError(
+                f"NormRule takes a Plan, such as explain gives, or a file, not {plan!r}"
+            )
         plans = [each for each in given if isinstance(each, Plan)]
         if not dependent_launch and any(each.dependent_launch for each in plans):
             warnings.warn(
@@ -57,11 +67,24 @@ class NormRule(GPUScheduleRule):
         self.requests = tuple(
             each.tuned(each.label) if isinstance(each, Plan) else each for each in given
         )
+        self._tuned_on |= {(r.source, r.arch) for r in self.requests if r.source and r.arch}
         self.dependent_launch = dependent_launch
         build_hooks.install()
 
     def is_target_available(self, target: Target) -> bool:
         return bool(target.kind.name == "cuda")
+
+    def check_target(self, target: Target) -> None:
+        """Raise if its plans were tuned on another architecture."""
+        for path, arch in self._tuned_on if self.is_target_available(target) else ():
+            check_arch(path, arch, str(target.attrs.get("arch")))
+
+    def plan_of(self, func: tirx.PrimFunc, target: Target) -> Plan | Refusal:
+        """Do what `explain` does for an unscheduled function, under this rule's requests."""
+        norm = _analyse(func, target)
+        if isinstance(norm, Refusal):
+            return norm
+        return _as_asked(norm, Device.of(target), self.requests).plan
 
     def apply(
         self, func: tirx.PrimFunc, target: Target, tunable: bool = False
@@ -82,6 +105,7 @@ class NormRule(GPUScheduleRule):
         self, func: tirx.PrimFunc, target: Target, tunable: bool = False
     ) -> list[Schedule] | Refusal:
         """Do what `apply` does, but return the reason for declining in place of a warning."""
+        self.check_target(target)
         norm = _analyse(func, target)
         if isinstance(norm, Refusal):
             return norm
@@ -131,6 +155,18 @@ def candidate_plans(func: tirx.PrimFunc, target: Target) -> list[Plan]:
     return [each.plan for each in _with_candidates(arrange(norm, device, Choices()), norm, device)]
 
 
+def plan_for(func: tirx.PrimFunc, target: Target, request: Request) -> Plan:
+    """Return a norm's plan for the request. It has another label if that does not fit."""
+    norm = match(func)
+    assert isinstance(norm, Norm)
+    device = Device.of(target)
+    default = arrange(norm, device, Choices()).plan
+    try:
+        return arrange(norm, device, request.choices(default.layout, device)).plan
+    except ValueError:  # no block can have those threads
+        return default
+
+
 def dependent_launch_lack(target: Target) -> str | None:
     """Return why there is no dependent launch for this target, if there is none."""
     if not Device.of(target).has_dependent_launch:
@@ -161,7 +197,8 @@ def _is_scheduled(func: tirx.PrimFunc) -> bool:
 def _as_asked(norm: Norm, device: Device, requests: tuple[Request, ...]) -> Arrangement:
     """Arrange the norm as the first request for such a norm asks, or else by default."""
     default = arrange(norm, device, Choices())
-    request = next((each for each in requests if each.norms == default.plan.norms), None)
+    alike = (each for each in requests if each.norms == default.plan.norms)
+    request = next((each for each in alike if each.dtype in (None, default.plan.dtype)), None)
     if request is None:
         return default
     found = arrange(norm, device, request.choices(default.plan.layout, device))
@@ -171,7 +208,7 @@ def _as_asked(norm: Norm, device: Device, requests: tuple[Request, ...]) -> Arra
             f"fit this {request.norms}",
             stacklevel=3,
         )
-    return found
+    return replace(found, plan=replace(found.plan, source=request.source))
 
 
 def _with_candidates(first: Arrangement, norm: Norm, device: Device) -> list[Arrangement]:

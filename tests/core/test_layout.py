@@ -10,15 +10,18 @@ import tvm_norm_rule
 
 ROOT = Path(tvm_norm_rule.__file__).parent
 KERNEL = "compat ir analysis schedule codegen workarounds"
-COMPILER = f"{KERNEL} rule writes frontend fuse verdicts lowering pipeline cuda"
+COMPILER = f"{KERNEL} rule modules writes frontend fuse verdicts lowering pipeline cuda"
 PROFILER = "profile profile.run profile.report profile.models profile.compiling"
 # Any part may import these.
-SHARED = ("patching", "progress")
+SHARED = ("patching", "progress", "stored", "plan_file")
 # What each part may import. The profiler's shared modules count as `profile`.
 MAY_IMPORT = {
     "patching": "",
     "progress": "",
+    "stored": "",
+    "plan_file": "",
     "compat": "",
+    "modules": "compat",
     "cuda": "workarounds",
     "standin": "",
     "ir": "compat",
@@ -28,8 +31,8 @@ MAY_IMPORT = {
     "workarounds": "compat ir analysis schedule codegen frontend cuda",
     "rule": KERNEL,
     "writes": "compat codegen",
-    "frontend": "compat ir writes workarounds",
-    "fuse": "compat ir analysis writes frontend workarounds",
+    "frontend": "compat modules ir writes workarounds",
+    "fuse": "compat modules ir analysis writes frontend workarounds",
     "verdicts": f"{KERNEL} rule fuse",
     "lowering": f"{KERNEL} rule fuse verdicts",
     "pipeline": COMPILER,
@@ -42,10 +45,11 @@ MAY_IMPORT = {
     "profile.models": f"{COMPILER} decoder mlc profile",
     "profile.compiling": f"{COMPILER} decoder profile profile.run profile.models",
     "benchmark": f"{COMPILER} {PROFILER}",
+    "profile.tuning": "profile profile.report",
     "profile.formats": f"{PROFILER} benchmark",
-    "profile.flow": f"{PROFILER} benchmark",
-    "profile.cli": f"{PROFILER} benchmark profile.formats profile.flow",
-    "kit": f"{COMPILER} decoder {PROFILER} benchmark profile.formats profile.cli",
+    "profile.flow": f"{PROFILER} benchmark profile.tuning",
+    "profile.cli": f"{PROFILER} benchmark profile.formats profile.flow profile.tuning",
+    "kit": f"{COMPILER} decoder {PROFILER} benchmark profile.formats profile.cli profile.tuning",
 }
 ENTRY_POINTS = ("__init__.py", "profile/__init__.py", "profile/__main__.py")
 

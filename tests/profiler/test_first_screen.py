@@ -11,11 +11,15 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
+from support.cuda import cuda_target
+from support.graphs import lower
 from support.norms import relax_module
 from support.profiling import run, run_json, write_config
 from support.views import Graph
 from tvm.relax import op
+from tvm.s_tir import dlight as dl
 
+from tvm_norm_rule import NormRule
 from tvm_norm_rule.profile import format_profile, profile_model
 from tvm_norm_rule.profile.cards import CARDS, CardChoice, floor_of, resident_warps
 from tvm_norm_rule.profile.formats import image_of
@@ -258,3 +262,36 @@ def test_a_script_may_be_a_python_program(tmp_path, capsys):
     path.write_text("import tvm\n")
     status, _, err = run(capsys, "--model", path)
     assert status == 2 and "must define one IRModule" in err
+
+
+def test_a_norm_replaces_the_sum_that_stock_runs_behind_a_product():
+    def build(x, matrix, w):
+        wide = op.astype(x + op.matmul(x, matrix), "float32")
+        return op.astype(wide / op.sqrt(op.sum(wide * wide, [-1], True)), "float16") * w
+
+    shapes = {"x": (16, 128), "matrix": (128, 128), "w": (128,)}
+    profile = profile_model(relax_module(build, **{k: (v, "float16") for k, v in shapes.items()}))
+    (norm,) = [kernel for kernel in profile.kernels if kernel.is_norm]
+    saved = sum(kernel.stock_count - kernel.count for kernel in profile.all_kernels)
+    assert sum(norm.replaces.values()) - 1 == saved > 0
+
+
+def test_a_module_that_came_scheduled_shows_what_the_rule_did(tmp_path, capsys):
+    mod = lower(
+        relax_module(
+            lambda x, w: op.nn.rms_norm(x, w), x=((4, 512), "float16"), w=((512,), "float16")
+        )
+    )
+    reports = {}
+    for name, rules in (("old", []), ("new", [NormRule()])):
+        with cuda_target():
+            schedule = dl.ApplyDefaultSchedule(*rules, dl.gpu.GeneralReduction())
+            profile = profile_model(schedule(mod.clone()))
+        (tmp_path / f"{name}.json").write_text(format_profile(profile, "json"))
+        reports[name] = format_profile(profile)
+    assert "Norms taken" not in reports["old"]
+    assert re.search(
+        r"Norms taken.*\n.*\n.*\nmain +rms_norm +1 +1 +9.0 KiB +16 +0 +1\n", reports["new"]
+    )
+    _, out, _ = run(capsys, "--compare", tmp_path / "old.json", tmp_path / "new.json")
+    assert re.search(r"rms_norm +2 -> 16 +\d -> 0", out)

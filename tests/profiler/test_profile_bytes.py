@@ -52,3 +52,13 @@ def test_a_norm_counts_only_the_elements_that_it_takes(build, read):
     (kernel,) = profile_model(relax_module(build, **TENSORS)).kernels
     weight, written = ROW, ROWS
     assert kernel.bytes == read + weight + written
+
+
+def test_a_norm_counts_only_the_rows_that_are_kept():
+    def class_token(x, y, w):
+        return op.strided_slice(op.nn.layer_norm(op.add(x, y), w, w, [-1]), [1], [0], [1])
+
+    tokens = ((TOKENS, 50, WIDTH), "float32")
+    mod = relax_module(class_token, x=tokens, y=tokens, w=TENSORS["w"])
+    (kernel,) = profile_model(mod).kernels
+    assert kernel.bytes == 3 * ROWS + ROW

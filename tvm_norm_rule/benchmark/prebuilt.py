@@ -21,11 +21,11 @@ from ..profile.records import (
     QUACK,
     Argument,
     Case,
-    ProfileError,
     first_line,
 )
 from ..profile.run.machine import Machine, has_dependent_launch
 from ..profile.run.runners import NotCovered, Peers, Runner, tvm_stream
+from ..stored import ProfileError
 from .cases import EPS, require_row_op
 
 _CUDA_BACKEND = {

@@ -6,18 +6,9 @@ from dataclasses import replace
 from statistics import geometric_mean
 
 from ..profile import records
-from ..profile.records import (
-    CANDIDATE,
-    COPY,
-    RULE,
-    RULE_PDL,
-    STOCK,
-    Case,
-    Sweep,
-    SweepKernel,
-    encode,
-)
+from ..profile.records import CANDIDATE, COPY, RULE, RULE_PDL, STOCK, Case, Sweep, SweepKernel
 from ..profile.report.rows import Row, ratio
+from ..stored import encode
 from .cases import CHAIN, ROW_OPS
 
 _FLASHINFER = (

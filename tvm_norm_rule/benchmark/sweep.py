@@ -14,9 +14,9 @@ from ..compat import op_name
 from ..fuse import fuse_norms
 from ..ir.norm import CONSTANTS_ATTRIBUTE
 from ..profile.compiling.builder import Builder
+from ..profile.compiling.candidates import Tunable, add_candidates
 from ..profile.models import operators
 from ..profile.records import (
-    CANDIDATE,
     RULE,
     RULE_PDL,
     STOCK,
@@ -28,7 +28,7 @@ from ..profile.records import (
     Variant,
 )
 from ..profile.run.tensors import size_in_bytes
-from ..rule import NormRule, candidate_plans, dependent_launch_lack
+from ..rule import NormRule, dependent_launch_lack
 from .cases import CHAIN, CHAIN_ENDS, EPS, PIXELS, ROW_OPS, WITH_NEIGHBOURS
 from .graphs import block_graph, real_size_graph
 from .neighbours import graph_with_neighbours
@@ -41,12 +41,17 @@ def sweep_profile(
     builder: Builder, cases: list[Case], with_tvm_rule: bool, candidates: bool
 ) -> Sweep:
     kernels = []
+    norms = []
     for index, case in enumerate(cases, 1):
         if case.op == CHAIN:
             kernels.append(_chain(builder, case))
         else:
-            kernels.append(_kernel(builder, case, with_tvm_rule, candidates))
+            kernel, norm = _kernel(builder, case, with_tvm_rule)
+            kernels.append(kernel)
+            norms.append(norm)
         logger.info("compiled %d/%d: %s", index, len(cases), kernels[-1].name)
+    if candidates:
+        add_candidates(builder, norms)
     profile = Sweep(**vars(builder.profile("Norm kernels alone", list(kernels))))
     for kernel in kernels:
         if (peer := kernel.variant(TVM_RMS_NORM)) and peer.error:
@@ -55,18 +60,16 @@ def sweep_profile(
     return profile
 
 
-def _kernel(builder: Builder, case: Case, with_tvm_rule: bool, candidates: bool) -> SweepKernel:
+def _kernel(builder: Builder, case: Case, with_tvm_rule: bool) -> tuple[SweepKernel, Tunable]:
     arguments, whole, parts = (_row_op if _is_row_op(case) else _block_op)(case)
     variants = [builder.variant(RULE, [whole], NormRule()), builder.variant(STOCK, parts)]
     if not case.sample:  # a launch is too small a part of these
         variants += _with_dependent_launch(builder, [whole], 0)
     if with_tvm_rule and builder.on_gpu and _is_row_op(case):
         variants.append(builder.variant(TVM_RMS_NORM, parts, dl.gpu.RMSNorm(), insist=True))
-    if candidates:
-        for plan in candidate_plans(whole[0], builder.target)[1:]:
-            variants.append(builder.variant(CANDIDATE + plan.label, [whole], NormRule(plan)))
     variants += builder.floors(_bytes_of(arguments))
-    return _record(case, arguments, variants, builder.reference(_reference(case, whole[0])))
+    kernel = _record(case, arguments, variants, builder.reference(_reference(case, whole[0])))
+    return kernel, Tunable(kernel, *whole)
 
 
 def _is_row_op(case: Case) -> bool:

@@ -1,9 +1,10 @@
 """The sweep's tables."""
 
-from ..profile.records import COPY, EMPTY, RULE, RULE_PDL, STOCK, Sweep, SweepKernel, encode
+from ..profile.records import COPY, EMPTY, RULE, RULE_PDL, STOCK, Sweep, SweepKernel
 from ..profile.report.page import Column, Page, Table
 from ..profile.report.rows import Row, ratio
 from ..profile.report.tables import CODE_COLUMNS, VARIANT_COLUMN, notes_of
+from ..stored import encode
 from .cases import CHAIN
 from .scoreboard import dependent_launch_rows, peer_rows, target_rows, winner_rows
 

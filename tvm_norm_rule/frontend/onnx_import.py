@@ -10,6 +10,7 @@ import tvm
 from tvm import relax
 
 from .. import compat
+from ..modules import with_modules
 from ..progress import working_on
 from ..workarounds.imported import finish_import
 from . import onnx_fused, onnx_norms
@@ -60,7 +61,9 @@ def from_onnx(
         warnings.warn(str(error), stacklevel=3)
     stated = next((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), 1)
     importer = _importer_class()(shape_dict, dtype_dict, keep_params_in_input, sanitize_input_names)
-    return finish_import(importer.from_onnx(model.graph, stated if opset is None else opset))
+    mod = importer.from_onnx(model.graph, stated if opset is None else opset)
+    mod["main"] = with_modules(mod["main"], importer.modules)
+    return finish_import(mod)
 
 
 @cache
@@ -77,6 +80,7 @@ def _importer_class() -> type:
 
         def _parse_graph_initializers(self, graph: Any) -> None:
             super()._parse_graph_initializers(graph)
+            self.modules: dict[relax.Expr, list[str]] = {}  # the node that has computed each result
             # It holds each list, so that protobuf gives TVM the same object for it.
             self._by_attributes = {id(a := n.attribute): (n, a) for n in _nodes(graph)}
             in_formulas = {
@@ -116,9 +120,14 @@ def _importer_class() -> type:
             return super()._parse_attr([a for a in attributes if a.name not in empty]) | empty
 
         def _convert_operator(self, name: str, inputs: list, attrs: dict, opset: int) -> relax.Expr:
+            node = self._node
             with naming(lambda: f"`{name}`") if name not in _NORMS else nullcontext():
                 convert = partial(self._converted, name, opset)
-                return onnx_nodes.convert_rightly(convert, self._node, inputs, attrs, opset)
+                result = onnx_nodes.convert_rightly(convert, node, inputs, attrs, opset)
+            for each in result.fields if isinstance(result, relax.Tuple) else [result]:
+                if node.name and isinstance(each, (relax.Var, relax.Call)):
+                    self.modules.setdefault(each, [node.name])
+            return result
 
         def _converted(self, name: str, opset: int, inputs: Any, attrs: dict) -> relax.Expr:
             stock = partial(super()._convert_operator, name, attrs=attrs, opset=opset)

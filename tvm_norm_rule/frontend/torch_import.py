@@ -8,6 +8,7 @@ import tvm
 from tvm import relax
 
 from .. import compat
+from ..modules import SIZE_NAMES_ATTRIBUTE, with_modules
 from ..progress import working_on
 from ..workarounds.imported import finish_import
 from ..writes.order import keep_writes
@@ -59,6 +60,9 @@ def from_exported_program(
             no_bind_return_tuple,
             importer.convert_map,
         )
+        mod["main"] = with_modules(mod["main"], importer.modules)
+        if names := _names_of_sizes(program):
+            mod["main"] = mod["main"].with_attr(SIZE_NAMES_ATTRIBUTE, names)
         if written:
             mod = keep_writes(mod, "main")
             mod["main"] = mod["main"].with_attr(WRITTEN_ATTRIBUTE, written)
@@ -70,6 +74,27 @@ def from_exported_program(
         return imported(cuts_slices_short=compat.fuses_sizes_as_arguments())
     except NeedsWholeSlices:
         return imported(cuts_slices_short=False)
+
+
+def _names_of_sizes(program: Any) -> dict[str, str]:
+    """Return the name of its `Dim` for each of PyTorch's symbols, or else its input and axis.
+
+    A saved program no longer has those names.
+    """
+    import torch
+
+    names: dict[str, str] = {}
+    for node in program.graph.find_nodes(op="placeholder"):
+        for axis, size in enumerate(getattr(node.meta.get("val"), "shape", ())):
+            if not isinstance(size, torch.SymInt):
+                continue
+            environment = size.node.shape_env
+            for symbol in size.node.expr.free_symbols:
+                sources = [source.name for source in environment.var_to_sources.get(symbol, ())]
+                given = (environment.source_name_to_debug_name.get(each, each) for each in sources)
+                of_axis = f"{node.name}_{axis}" if size.node.expr == symbol else str(symbol)
+                names.setdefault(str(symbol), next(filter(str.isidentifier, given), of_axis))
+    return names
 
 
 def _without_writes(program: Any, decomposes: bool) -> Any:

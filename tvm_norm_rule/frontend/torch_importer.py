@@ -7,8 +7,10 @@ from typing import Any
 import torch
 import tvm
 from torch.export.graph_signature import ConstantArgument
+from tvm import relax
 from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
 
+from ..modules import TOP_LEVEL
 from ..workarounds import torch_operators, torch_sizes, torch_spellings
 from ..workarounds.narrow_floats import FP8_TYPES
 from ..workarounds.torch_arguments import WatchedArguments, by_tvm
@@ -38,6 +40,7 @@ class Importer(ExportedProgramImporter):
         self.decompositions = torch_spellings.decompositions()
         self.sizes = torch_sizes.Sizes(cuts_slices_short)
         self.has_dead_code = False
+        self.modules: dict[relax.Expr, list[str]] = {}  # that has computed each result
         converters = dict.fromkeys(self.stock_converters, by_tvm) | _OWN_CONVERTERS
         self.convert_map = {name: partial(_checked, each) for name, each in converters.items()}
         self.convert_map |= {name: partial(_unchecked, each) for name, each in users_own.items()}
@@ -111,15 +114,25 @@ class Importer(ExportedProgramImporter):
 def _checked(convert: Converter | None, node: Any, importer: Importer) -> Any:
     with naming(partial(_described, node)):
         torch_bits.check_e8m0(node)
-        return importer.sizes.following(partial(convert_rightly, convert, node, importer), node)
+        return _unchecked(partial(convert_rightly, convert), node, importer)
 
 
 def _unchecked(convert: Converter, node: Any, importer: Importer) -> Any:
-    return importer.sizes.following(partial(convert, node, importer), node)
+    result = importer.sizes.following(partial(convert, node, importer), node)
+    for each in result if isinstance(result, (list, tuple)) else [result]:
+        if isinstance(each, relax.Var):
+            importer.modules.setdefault(each, [_module_of(node) or TOP_LEVEL])
+    return result
+
+
+def _module_of(node: Any) -> str | None:
+    """Return the path of the innermost submodule that calls the node's operator."""
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path]
+    return paths[-1] if paths else None
 
 
 def _described(node: Any) -> str:
-    """Name the node's operator, and the innermost submodule that calls it."""
+    """Name the node's operator and its module."""
     name = getattr(node.target, "__name__", node.name)
-    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path]
-    return f"`{name}` in {paths[-1]}" if paths else f"`{name}`"
+    module = _module_of(node)
+    return f"`{name}` in {module}" if module else f"`{name}`"

@@ -14,6 +14,7 @@ from ..compat import op_name
 from ..ir.norm import KIND_ATTRIBUTE, UNALIASED_ATTRIBUTE
 from ..ir.refusal import Cause, Refusal
 from ..ir.shapes import shape_of
+from ..modules import modules_of, span_of
 from ..workarounds.noise import legalize_quietly
 from .graph import Node, Region
 
@@ -23,6 +24,7 @@ _TAKE_SCALARS = {
     *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
     *("bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift", "full"),
 }
+_OF_NORMS_ALONE = (*compat.WHOLE_NORMS, "rsqrt", "sqrt", "std")
 # The type of a receipt, which no real tensor has.
 _RECEIPT = "uint1x2"
 
@@ -74,7 +76,8 @@ class Outliner:
             _positions([written[node]], inputs)[0] if node in written else -1
             for node in region.outputs
         ]
-        call = self._builder.normalize(compat.call_tir(callee, inputs, types, sizes, in_place))
+        call = compat.call_tir(callee, inputs, types, sizes, in_place)
+        call = self._builder.normalize(compat.with_args(call, call.args, _modules_in(region)))
         if len(results) == 1:
             region.bindings = [relax.VarBinding(results[0], call)]
         else:
@@ -95,6 +98,15 @@ class Outliner:
         if key not in self._lowered:
             self._lowered[key] = _checked_kernel(group.mod)
         return self._lowered[key]
+
+
+def _modules_in(region: Region) -> tvm.ir.Span | None:
+    """Return the note of its modules. That of its first norm leads."""
+    nodes = region.nodes
+    first = next((at for at, node in enumerate(nodes) if node.op in _OF_NORMS_ALONE), 0)
+    return span_of(
+        each for node in nodes[first:] + nodes[:first] for each in modules_of(node.binding)
+    )
 
 
 def _checked_kernel(mod: tvm.IRModule) -> _Lowered | Refusal:

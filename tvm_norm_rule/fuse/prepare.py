@@ -9,6 +9,7 @@ from tvm import relax
 from .. import compat
 from ..compat import WHOLE_NORMS, op_name
 from ..frontend.whole_norms import is_whole_norm
+from ..modules import with_modules_of_aliases
 from ..workarounds.half_operators import open_clip, widen_mean, widen_power, widen_vector_norm
 from ..workarounds.norm_operators import expand_groups, expand_whole_norm
 from ..workarounds.rewriting import map_calls
@@ -42,7 +43,11 @@ def has_whole_norm(func: tvm.ir.BaseFunc, mod: tvm.IRModule) -> bool:
 
 def simplify(mod: tvm.IRModule) -> tvm.IRModule:
     """Drop aliases and dead code, and write each constant exponent as a plain scalar."""
-    mod = relax.transform.CanonicalizeBindings()(map_calls(mod, _plain_exponent))
+    mod = map_calls(mod, _plain_exponent).clone()
+    for name, func in mod.functions_items():
+        if isinstance(func, relax.Function):
+            mod[name] = with_modules_of_aliases(func)
+    mod = relax.transform.CanonicalizeBindings()(mod)
     for name, func in mod.functions_items():
         if isinstance(func, relax.Function):
             mod[name] = relax.analysis.remove_all_unused(func)

@@ -11,7 +11,8 @@ from ..benchmark import cute
 from ..benchmark.cases import ROW_OPS
 from ..benchmark.prebuilt import function_name, versions_file
 from ..patching import with_environment
-from ..profile.records import FLASHINFER, FLASHINFER_PDL, QUACK, Case, ProfileError
+from ..profile.records import FLASHINFER, FLASHINFER_PDL, QUACK, Case
+from ..stored import ProfileError
 
 _RUNTIME = "nvidia_cutlass_dsl/cu13/lib/libcuda_dialect_runtime_static.a"
 

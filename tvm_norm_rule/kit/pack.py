@@ -34,9 +34,10 @@ from ..profile.compiling.steps import model_profile
 from ..profile.models.config import PRESETS, parse_config
 from ..profile.models.decoder import decoder_model
 from ..profile.output import check_writable, real_path, write_whole
-from ..profile.records import Case, Profile, ProfileError, Sweep
+from ..profile.records import Case, Profile, Sweep
 from ..profile.run import bundle
 from ..profile.run.machine import DEFAULT_ARCH
+from ..stored import ProfileError
 from . import bootstrap, contents
 from .cute_library import check_linkable, export_cute_library
 from .step_libraries import export_whole_step

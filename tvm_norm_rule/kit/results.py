@@ -4,7 +4,8 @@ import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from ..profile.records import Profile, ProfileError, decode, read_json
+from ..profile.records import Profile
+from ..stored import ProfileError, decode, read_json
 
 FORMAT_VERSION = 1
 

@@ -14,14 +14,17 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from .. import __version__
+from ..plan_file import PlanFile
+from ..profile import tuning
 from ..profile.cards import find_card
 from ..profile.cli.command import run_command
 from ..profile.cli.options import Parser
 from ..profile.output import check_writable, write_whole
-from ..profile.records import ProfileError, decode, read_json
 from ..profile.run.isolation import IsolatedBench, OutOfTime
 from ..profile.run.machine import Machine, NoMachine, arch_of, find_machine, gpu_name
 from ..profile.run.measure import describe_run, outcome
+from ..stored import ProfileError, decode, read_json
 from . import bootstrap, contents, stages
 from .report import failures, report, summary
 from .results import Results, Stage, read_results
@@ -29,6 +32,7 @@ from .results import Results, Stage, read_results
 logger = logging.getLogger("tvm_norm_rule.profile")
 RESULTS = "results.json"
 REPORT = "report.md"
+PLANS = "plans.json"
 # Of the budget, for ending a process that holds gigabytes, writing the files and removing the kit.
 _RESERVED_SECONDS = 10
 _SAVE_SECONDS = 15
@@ -129,6 +133,11 @@ class _Run:
     def save(self) -> None:
         write_whole(self._output / RESULTS, self._results.to_json().encode())
         write_whole(self._output / REPORT, report(self._results).encode())
+        stage = self._results.stages.get(stages.CANDIDATES)
+        if stage and len(stage.profile.kernels) == stage.total:  # a plan needs all of its cases
+            plans = PlanFile(self._results.card, arch_of(self._machine), __version__)
+            tuning.enter(plans, stage.profile, len(stage.profile.kernels))
+            write_whole(self._output / PLANS, plans.to_json().encode())
         self._saved = time.monotonic()
 
     def stage(self, name: str, work: stages.Work) -> None:

@@ -10,12 +10,13 @@ import numpy as np
 import tvm
 from tvm.runtime.vm import VirtualMachine
 
-from ..profile.records import Kernel, Variant, decode, read_json
+from ..profile.records import Kernel, Variant
 from ..profile.run.bench import Bench, Loader, Settings
 from ..profile.run.check import WrongResult
 from ..profile.run.clocks import Reading, read_clocks
 from ..profile.run.machine import Machine
 from ..profile.run.timing import summary
+from ..stored import decode, read_json
 from . import contents, step_peers
 from .step_peers import Decode
 from .step_recipe import Recipe, random_decoder, text_of

@@ -84,7 +84,7 @@ def _require_mlc_llm() -> None:
 
 
 def main(argv: list[str] | None = None) -> int:
-    """Run mlc-llm's command line, with `norm_rule` and `norm_dependent_launch` in `--opt`."""
+    """Run mlc-llm's command line, with this package's settings in `--opt`."""
     own_argv = sys.argv
     try:
         _run_command(sys.argv[1:] if argv is None else argv)
@@ -115,7 +115,7 @@ def _run_command(argv: list[str]) -> None:
         if builds_just_in_time:  # also without the flag, which `--overrides` may still give
             hooks.enter_context(just_in_time(settings, _print_report, their_opt))
         elif settings.enabled:
-            plans = inherited_requests()
+            plans = settings.plan_file or inherited_requests()
             hooks.enter_context(norm_rule(plan=plans, dependent_launch=settings.dependent_launch))
         _run_mlc_llm()
 

@@ -54,6 +54,10 @@ def _hook(
     from ..rule import NormRule, dependent_launch_lack
 
     rule = rule or NormRule()
+    try:
+        rule.check_target(target)
+    except ValueError as error:
+        raise MlcError(str(error)) from error
     launch = ""
     if rule.dependent_launch:
         lack = dependent_launch_lack(target) or _older_arch()

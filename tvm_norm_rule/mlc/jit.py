@@ -72,7 +72,7 @@ def _building_with_rule(module: ModuleType, settings: Settings) -> Iterator[None
     if not (hasattr(module, "OptimizationFlags") and hasattr(module, "subprocess")):
         raise MlcError(f"{MOVED}: its just-in-time build has changed")
     stock_flags = module.OptimizationFlags
-    plans = json.dumps([request.to_json() for request in settings.requests])
+    plans = json.dumps([request.to_json() for request in settings.all_requests()])
     ours = f"{FLAG}=1;{DEPENDENT_FLAG}={int(settings.dependent_launch)}"
     key = f";{FLAG}_key={_digest(plans)}"
     asked: list[str] = []

@@ -1,7 +1,9 @@
 """Reads this package's settings out of mlc-llm's `--opt`."""
 
 import itertools
+import os
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .errors import MlcError
@@ -11,6 +13,7 @@ if TYPE_CHECKING:
 
 FLAG = "norm_rule"
 DEPENDENT_FLAG = "norm_dependent_launch"
+PLAN_FLAG = "norm_plan"
 _FIELD_OF = {FLAG: "enabled", DEPENDENT_FLAG: "dependent_launch"}
 
 
@@ -19,10 +22,24 @@ class Settings:
     enabled: bool = False
     dependent_launch: bool = False
     requests: tuple["Request", ...] = ()
+    plan_file: str | None = None  # it takes the place of `requests`
 
     def check(self) -> None:
         if self.dependent_launch and not self.enabled:
             raise MlcError(f"{DEPENDENT_FLAG}=1 is for the rule's kernels, so add {FLAG}=1")
+        if self.plan_file and not self.enabled:
+            raise MlcError(f"{PLAN_FLAG} is for the rule's kernels, so add {FLAG}=1")
+        self.all_requests()
+
+    def all_requests(self) -> tuple["Request", ...]:
+        if self.plan_file is None:
+            return self.requests
+        from ..schedule.request import requests_in
+
+        try:
+            return tuple(requests_in(Path(self.plan_file))[0])
+        except ValueError as error:
+            raise MlcError(str(error)) from error
 
 
 def split_opt(opt: str, settings: Settings) -> tuple[Settings, str | None]:
@@ -32,11 +49,16 @@ def split_opt(opt: str, settings: Settings) -> tuple[Settings, str | None]:
     optimisations off.
     """
     items = [item.strip() for item in opt.split(";")]
-    ours = [item for item in items if item.partition("=")[0].strip() in _FIELD_OF]
+    ours = [item for item in items if item.partition("=")[0].strip() in (*_FIELD_OF, PLAN_FLAG)]
     if not ours:
         return settings, opt
     for item in ours:
         name, _, value = map(str.strip, item.partition("="))
+        if name == PLAN_FLAG:
+            if not value:
+                raise MlcError(f"--opt takes {PLAN_FLAG}=FILE, not {item!r}")
+            settings = replace(settings, plan_file=os.path.expanduser(value))
+            continue
         if value not in ("0", "1"):
             raise MlcError(f"--opt takes {name}=0 or {name}=1, not {item!r}")
         settings = replace(settings, **{_FIELD_OF[name]: value == "1"})  # type: ignore[arg-type]

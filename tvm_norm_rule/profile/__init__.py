@@ -5,11 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..stored import ProfileError
 from .cards import CardChoice
 from .flow import Job, Prepared, prepare_model
 from .formats import format_profile
 from .interrupt import watching_for_interrupts
-from .records import Profile, ProfileError, read_profile
+from .records import Profile, read_profile
 from .report.rows import plain_rows
 from .run.bench import Settings
 
@@ -30,13 +31,15 @@ def profile_model(
     function: str | None = None,
     card: str | None = None,
     export: str | Path | None = None,
+    plan: Any = None,
 ) -> Profile:
     """Return the profile that the command line makes of a module. `format_profile` prints it.
 
     `target` is "cuda", "llvm" or a Target of either kind, and `sizes` gives each symbolic extent
     a value, by name. With `export`, a bundle is written to that folder and nothing is timed.
+    `plan` is that of `NormRule`.
     """
-    job = Job(target, card=CardChoice(card), export=Path(export) if export else None)
+    job = Job(target, card=CardChoice(card), export=Path(export) if export else None, plan=plan)
     with watching_for_interrupts():
         return _prepared(job, mod, sizes, function, fuses=True).measure(Settings())
 

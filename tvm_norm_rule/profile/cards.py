@@ -5,7 +5,8 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from .records import Card, Kernel, ProfileError
+from ..stored import ProfileError
+from .records import Card, Kernel
 
 # A sum of float16 products in float32. The GeForce cards do it at half their float16 rate.
 FLOAT16_INTO_FLOAT32 = "float16 into float32"

@@ -13,13 +13,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import __version__
+from ..plan_file import PlanFile
+from ..stored import ProfileError
+from . import tuning
 from .cards import CardChoice
 from .interrupt import stop_if_interrupted
-from .records import Case, Profile, ProfileError, Sweep, first_line
+from .records import Case, Profile, Sweep, first_line
 from .report.render import printable
 from .run import bundle
 from .run.bench import Bench, Settings
-from .run.machine import EXPORTED, Machine, NoMachine, find_machine, gpu_name
+from .run.machine import EXPORTED, Machine, NoMachine, arch_of, find_machine, gpu_name
 from .run.measure import measure
 
 if TYPE_CHECKING:
@@ -38,6 +41,8 @@ class Job:
     card: CardChoice = field(default_factory=CardChoice)
     export: Path | None = None  # a bundle is written there, and nothing is timed
     command: str | None = None  # that has asked for it
+    plan: Any = None  # as `NormRule` takes it
+    tunes: bool = False  # a model's norms also get their candidates
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,32 @@ class Prepared:
             time_library_calls(self.profile, self.model, self.machine)
         return self.profile
 
+    def tune(self, settings: Settings, path: Path) -> tuple[Profile, PlanFile]:
+        """Time the norms' candidates, and add to the plan file after each kernel."""
+        gpu, arch = tuning_gpu(self.machine)
+        profile = tuning.to_be_timed(self.profile)
+        if not profile.kernels:
+            raise ProfileError(f"{profile.title} has no norm with candidates to tune")
+        profile.arch = arch
+        plans = [tuning.opened(path, gpu, arch)]
+
+        def save(so_far: Profile) -> None:
+            plans.append(tuning.save(path, gpu, so_far, done=len(plans)))
+
+        measure(profile, self.code, self.machine, settings, save)
+        return profile, plans[-1]
+
+
+def tuning_gpu(machine: Machine | NoMachine) -> tuple[str, str]:
+    """Return the GPU's name and its architecture, or refuse to tune without one."""
+    if isinstance(machine, NoMachine) or not machine.is_gpu:
+        why = machine.reason if isinstance(machine, NoMachine) else "the kernels are for the CPU"
+        raise ProfileError(
+            f"--tune needs a GPU, and {why}. To tune elsewhere, give --candidates --export DIR "
+            "here, and --replay DIR --tune FILE there"
+        )
+    return str(machine.device.device_name), arch_of(machine)
+
 
 def prepare_model(job: Job, title: str, lower: Callable[[Any], "Model"]) -> Prepared:
     """Compile the kernels of the model that `lower` returns for a target."""
@@ -72,10 +103,11 @@ def prepare_model(job: Job, title: str, lower: Callable[[Any], "Model"]) -> Prep
         machine = _machine_for(job, builder)
         card = job.card.resolved(gpu_name(machine), builder.arch)
         will_run = bool(job.export) or isinstance(machine, Machine)
+        builder.use_plan(job.plan)
         logger.info("lowering %s", printable(title))
         try:
             model = lower(builder.target)
-            profile = model_profile(builder, model, title, will_run)
+            profile = model_profile(builder, model, title, will_run, job.tunes)
         except ProfileError:
             raise
         except Exception as error:  # whatever TVM or mlc-llm raises for this model

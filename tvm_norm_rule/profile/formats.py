@@ -3,7 +3,8 @@
 The benchmark imports this package, so the benchmark is imported only where it is needed.
 """
 
-from .records import Profile, ProfileError, Sweep
+from ..stored import ProfileError
+from .records import Profile, Sweep
 from .report import plot
 from .report.page import Page
 from .report.render import PAGE_FORMATS, rows_by_title

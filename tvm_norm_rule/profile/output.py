@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from .records import ProfileError
+from ..stored import ProfileError
 
 
 def real_path(path: Path) -> Path:

@@ -3,10 +3,12 @@
 import json
 import math
 from collections import Counter
-from dataclasses import dataclass, field, fields, is_dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from types import UnionType
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any
+
+from ..plan_file import TunedNorms
+from ..stored import ADDED, ProfileError, decode, encode, read_json
 
 FORMAT_VERSION = 1
 RULE = "NormRule"
@@ -25,14 +27,6 @@ FLASHINFER_CUDA = "FlashInfer CUDA"
 FLASHINFER_CUDA_PDL = "FlashInfer CUDA PDL"
 NOT_COUNTED = "a call into a library, which is not profiled"
 _ROLES = {RULE: "rule", RULE_PDL: "option", STOCK: "stock", COPY: "floor", EMPTY: "floor"}
-# Fifty times the largest sweep. It keeps a file of weights from being read into memory.
-MAX_JSON_BYTES = 256 << 20
-# Marks a field that older files lack. It is not written while it is empty.
-_ADDED = {"added": True}
-
-
-class ProfileError(ValueError):
-    """Bad input. The message is one line that names the cause."""
 
 
 @dataclass
@@ -98,7 +92,7 @@ class Case:
     rows: int
     width: int
     # At a real size, the shape of one picture or sequence. `rows` counts those.
-    sample: list[int] = field(default_factory=list, metadata=_ADDED)
+    sample: list[int] = field(default_factory=list, metadata=ADDED)
 
     @property
     def size(self) -> str:
@@ -123,18 +117,37 @@ class Kernel:
     variants: list[Variant]  # the first is the one that the model would run
     reference: str | None = None  # for a norm, the library of the unscheduled function on the CPU
     case: Case | None = None  # only a SweepKernel has one
-    symbol: str | None = field(default=None, metadata=_ADDED)  # TVM's name for it
-    operations: dict[str, int] = field(default_factory=dict, metadata=_ADDED)  # by type
-    launches: int | None = field(default=None, metadata=_ADDED)  # of one call
+    symbol: str | None = field(default=None, metadata=ADDED)  # TVM's name for it
+    operations: dict[str, int] = field(default_factory=dict, metadata=ADDED)  # by type
+    launches: int | None = field(default=None, metadata=ADDED)  # of one call
     stock_count: int | None = field(
-        default=None, metadata=_ADDED
+        default=None, metadata=ADDED
     )  # calls in the stock build, where that was counted
-    stock_launches: int | None = field(default=None, metadata=_ADDED)
-    declined: str | None = field(default=None, metadata=_ADDED)  # why the rule left the norm in it
-    grid: LaunchGrid | None = field(default=None, metadata=_ADDED)  # of its largest launch
-    stock_grid: LaunchGrid | None = field(default=None, metadata=_ADDED)
+    stock_launches: int | None = field(default=None, metadata=ADDED)
+    declined: str | None = field(default=None, metadata=ADDED)  # why the rule left the norm in it
+    grid: LaunchGrid | None = field(default=None, metadata=ADDED)  # of its largest launch
+    stock_grid: LaunchGrid | None = field(default=None, metadata=ADDED)
     # For a norm, the calls in a step of each kernel that does its work in the stock build, by name.
-    replaces: dict[str, int] = field(default_factory=dict, metadata=_ADDED)
+    replaces: dict[str, int] = field(default_factory=dict, metadata=ADDED)
+    modules: list[str] = field(default_factory=list, metadata=ADDED)  # whose work its calls do
+    plan: str | None = field(default=None, metadata=ADDED)  # in words, if the rule has scheduled it
+    # For a norm with candidates: the norms that would share its plan, and its default's label.
+    norms: TunedNorms | None = field(default=None, metadata=ADDED)
+    label: str | None = field(default=None, metadata=ADDED)
+
+    @classmethod
+    def kind_of_stored(cls, data: dict[str, Any]) -> type:
+        return SweepKernel if data.get("case") else cls
+
+    @property
+    def is_norm(self) -> bool:
+        """Whether the rule takes it. One that came scheduled has no reference to be checked by."""
+        return bool(self.reference or self.plan)
+
+    @property
+    def came_scheduled(self) -> bool:
+        """Whether the module had the rule's kernel already, so that stock's is not known."""
+        return bool(self.plan and not self.reference and self.stock_count)
 
     @property
     def is_library_call(self) -> bool:
@@ -181,6 +194,7 @@ class ModelStep:
     given_bytes: int  # weights and inputs
     working_bytes: int  # the most that it holds besides
     stock_working_bytes: int
+    modules: list[str] = field(default_factory=list, metadata=ADDED)  # that each call counts for
 
 
 @dataclass
@@ -190,9 +204,9 @@ class Card:
     tflops: dict[str, float]  # by type
     source: str
     launch_us: float = 1.0
-    multiprocessors: int | None = field(default=None, metadata=_ADDED)
-    clock_ghz: float | None = field(default=None, metadata=_ADDED)
-    resident_threads: int | None = field(default=None, metadata=_ADDED)  # on a multiprocessor
+    multiprocessors: int | None = field(default=None, metadata=ADDED)
+    clock_ghz: float | None = field(default=None, metadata=ADDED)
+    resident_threads: int | None = field(default=None, metadata=ADDED)  # on a multiprocessor
 
 
 @dataclass
@@ -207,14 +221,22 @@ class Profile:
     notes: list[str] = field(default_factory=list)
     measured: bool = False
     replaced: list[Kernel] = field(
-        default_factory=list, metadata=_ADDED
+        default_factory=list, metadata=ADDED
     )  # those that only the stock build has
-    steps: list[ModelStep] = field(default_factory=list, metadata=_ADDED)
-    card: Card | None = field(default=None, metadata=_ADDED)  # that the floors are for
+    steps: list[ModelStep] = field(default_factory=list, metadata=ADDED)
+    card: Card | None = field(default=None, metadata=ADDED)  # that the floors are for
+    # For tuning: all of a step's kernels in their order, with dependent launch and without.
+    sequences: list[Kernel] = field(default_factory=list, metadata=ADDED)
+
+    @classmethod
+    def kind_of_stored(cls, data: dict[str, Any]) -> type:
+        kernels = data.get("kernels")
+        listed = kernels if isinstance(kernels, list) else []
+        return Sweep if any(isinstance(each, dict) and each.get("case") for each in listed) else cls
 
     @property
     def all_kernels(self) -> list[Kernel]:
-        return [*self.kernels, *self.replaced]
+        return [*self.kernels, *self.replaced, *self.sequences]
 
     @property
     def phases(self) -> list[str]:
@@ -232,42 +254,9 @@ class Sweep(Profile):
     kernels: list[SweepKernel]  # type: ignore[assignment]
 
 
-def encode(value: Any) -> Any:
-    """Return a record as JSON data."""
-    if isinstance(value, list):
-        return [encode(item) for item in value]
-    if not is_dataclass(value):
-        return value
-    held = ((f, getattr(value, f.name)) for f in fields(value))
-    return {f.name: encode(v) for f, v in held if not f.metadata or v not in (None, [], {})}
-
-
 def first_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:200]}" if lines else type(error).__name__
-
-
-def read_bytes(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            text = file.read(MAX_JSON_BYTES + 1)
-    except OSError as error:
-        raise ProfileError(f"cannot read {path}: {error.strerror}") from error
-    if len(text) > MAX_JSON_BYTES:
-        raise ProfileError(f"{path} is over {MAX_JSON_BYTES >> 20} MiB, too large for a text input")
-    return text
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """Return the object in a file, whatever its Unicode encoding and line ends."""
-    text = read_bytes(path)
-    try:
-        data = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ProfileError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(data, dict):
-        raise ProfileError(f"{path} holds a JSON {type(data).__name__}, not an object")
-    return data
 
 
 def read_profile(path: str | Path) -> Profile:
@@ -288,6 +277,8 @@ def read_profile(path: str | Path) -> Profile:
     counts = Counter(kernel.phase for kernel in profile.kernels)
     if not all(0 <= at < counts[step.name] for step in profile.steps for at in step.order):
         raise ProfileError(f"{path} is damaged: a step calls a kernel that it does not list")
+    if any(len(step.modules) not in (0, len(step.order)) for step in profile.steps):
+        raise ProfileError(f"{path} is damaged: a step's modules do not match its calls")
     if not all(kernel.variants for kernel in profile.all_kernels):
         raise ProfileError(f"{path} is damaged: a kernel's variants are missing")
     if card := profile.card:
@@ -299,33 +290,3 @@ def read_profile(path: str | Path) -> Profile:
     if not all(grid.blocks > 0 and grid.threads > 0 for grid in grids):
         raise ProfileError(f"{path} is damaged: a kernel's grid is empty")
     return profile
-
-
-def decode(kind: Any, data: Any) -> Any:
-    """Return JSON data as a value of that type, or raise a TypeError."""
-    origin = get_origin(kind)
-    args = get_args(kind)
-    if origin is UnionType:
-        return None if data is None else decode(args[0], data)
-    stored: Any = dict if is_dataclass(kind) else (int, float) if kind is float else origin or kind
-    if not isinstance(data, stored):
-        raise TypeError(f"found {str(data)[:40]!r} in place of a {kind.__name__}")
-    if origin is list:
-        return [decode(args[0], item) for item in data]
-    if origin is dict:
-        return {key: decode(args[1], value) for key, value in data.items()}
-    if kind is Profile and _is_stored_sweep(data):
-        kind = Sweep
-    if kind is Kernel and data.get("case"):
-        kind = SweepKernel
-    if isinstance(kind, type) and is_dataclass(kind):
-        hints = get_type_hints(kind)
-        return kind(
-            **{f.name: decode(hints[f.name], data[f.name]) for f in fields(kind) if f.name in data}
-        )
-    return data
-
-
-def _is_stored_sweep(data: dict[str, Any]) -> bool:
-    kernels = data.get("kernels")
-    return isinstance(kernels, list) and any(isinstance(k, dict) and k.get("case") for k in kernels)

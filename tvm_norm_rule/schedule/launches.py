@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from ..compat import Buffer
 from ..ir.aliasing import pairs_in
+from ..ir.graph import ancestry, loads_in
 from ..ir.index import ZERO, predicate
 from ..ir.norm import TENSOR_SCALE, Norm, Part
 from ..ir.printing import format_norm
@@ -44,7 +45,13 @@ def arrange(norm: Norm, device: Device, choices: Choices) -> Arrangement:
     outputs = frozenset(output.access.buffer for output in norm.outputs)
     pairs = (pair for pair in pairs_in(norm.parts) if pair.is_safe and pair.is_ordered)
     may_be_one = frozenset((pair.source, pair.result) for pair in pairs)
-    return Arrangement(replace(plans[0], formula=format_norm(norm)), possible, outputs, may_be_one)
+    plan = replace(plans[0], dtype=_type_of_rows(norm.parts[0]), formula=format_norm(norm))
+    return Arrangement(plan, possible, outputs, may_be_one)
+
+
+def _type_of_rows(part: Part) -> str:
+    loads = loads_in(ancestry(part.reductions)) + part.loads
+    return next((load.dtype for load in loads if load.per_column), "")
 
 
 def candidate_choices(norm: Norm, device: Device) -> list[Choices]:

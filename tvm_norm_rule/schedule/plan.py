@@ -1,6 +1,7 @@
 """The public report of how a norm runs."""
 
 import json
+import os
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -34,6 +35,8 @@ class Plan:
     launches: int = 1
     kept_up_to: int = 0  # a symbolic width up to this is kept in registers, by another kernel
     dependent_launch: bool = False  # it may start before the kernel in front of it has ended
+    dtype: str = field(default="", compare=False, repr=False)  # of the rows, as they are loaded
+    source: str | None = field(default=None, compare=False)  # the plan file that asked for it
     formula: str = field(default="", compare=False, repr=False)  # what was recognised, as maths
 
     @property
@@ -90,6 +93,8 @@ class Plan:
         if len(self.layouts) > 1:
             together = "" if self.is_sliced and self.width else " in one launch"
             facts.append(f"{len(self.layouts)} kinds of row{together}")
+        if self.source:
+            facts.append(f"as tuned in {self.source}")
         return f"{self.norms}: {', '.join(facts)}"
 
     def _slices_in_words(self) -> str:
@@ -101,8 +106,8 @@ class Plan:
         return f"{slices}, a split reduction on {blocks} in {launches} where rows are few"
 
 
-# What `NormRule` takes as its `plan`.
-Asked = Plan | Request | Iterable[Plan | Request] | None
+# What `NormRule` takes as its `plan`. A path is that of a plan file.
+Asked = Plan | Request | Iterable[Plan | Request] | str | os.PathLike | None
 
 
 def _layout_from(fields: dict[str, Any]) -> Layout:

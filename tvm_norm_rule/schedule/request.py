@@ -2,9 +2,12 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
+from ..plan_file import read_plan_file
+from ..stored import ProfileError
 from .device import Device
 from .layout import Choices, Holding, Layout
 
@@ -44,6 +47,10 @@ class Request:
     rows_per_block: int
     holding: Holding
     streams: bool
+    # One from a plan file is for rows of one type, and for the architecture that it was tuned on.
+    dtype: str | None = None
+    arch: str | None = None
+    source: str | None = None
 
     @staticmethod
     def of(norms: Norms, label: str) -> "Request":
@@ -80,12 +87,26 @@ class Request:
         return Choices(self.threads_per_row, block_threads, self.holding, self.streams)
 
     def to_json(self) -> str:
-        return json.dumps([self.norms, self.label])
+        return json.dumps([self.norms, self.label, self.dtype, self.arch, self.source])
 
     @staticmethod
     def from_json(text: str) -> "Request":
-        norms, label = json.loads(text)
-        return Request.of(Norms(*norms), label)
+        norms, label, dtype, arch, source = json.loads(text)
+        return replace(Request.of(Norms(*norms), label), dtype=dtype, arch=arch, source=source)
 
     def __str__(self) -> str:
         return f"{self.norms}: a request for {self.label}"
+
+
+def requests_in(path: Path) -> tuple[list[Request], str]:
+    """Return the requests of a plan file, and the architecture that it was tuned on."""
+    plans = read_plan_file(path)
+    requests = []
+    for entry in (entry for entry in plans.entries if entry.plan is not None):
+        tuned = entry.norms
+        try:
+            request = Request.of(Norms(tuned.kind, tuned.width, tuned.is_strided), str(entry.plan))
+        except ValueError as error:
+            raise ProfileError(f"{path} is damaged: {error}") from error
+        requests.append(replace(request, dtype=tuned.dtype, arch=plans.arch, source=str(path)))
+    return requests, plans.arch

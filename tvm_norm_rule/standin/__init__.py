@@ -53,7 +53,7 @@ def driver() -> ctypes.CDLL:
     os.environ["LD_PRELOAD"] = " ".join([*paths, os.environ.get("LD_PRELOAD", "")]).strip()
     library, *_ = [ctypes.CDLL(path, ctypes.RTLD_GLOBAL) for path in paths]
     library.standin_take_fault.restype = ctypes.c_char_p
-    for count in ("launches", "bytes", "bytes_moved", "bytes_held"):
+    for count in ("launches", "bytes", "bytes_moved", "bytes_held", "take_bytes_touched"):
         getattr(library, f"standin_{count}").restype = ctypes.c_uint64
     library.standin_bytes.argtypes = (ctypes.c_uint64, ctypes.c_bool)
     library.standin_bytes_read_early.argtypes = (ctypes.c_uint64,)

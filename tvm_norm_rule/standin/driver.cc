@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <driver_types.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -25,7 +26,7 @@ constexpr size_t kPoisonedBytes = 1 << 26;
 Memory& memory = *new Memory;
 std::string& fault = *new std::string;  // as on a GPU, every later call fails with it
 std::map<const void*, size_t> shared_limits;
-uint64_t last_blocks, launches, dependent_launches, graph_launches, allocations;
+uint64_t last_blocks, launches, dependent_launches, graph_launches, allocations, bytes_touched;
 // Counts work, so that whoever sizes a loop by it ends soon. It says nothing about a GPU.
 double ticks;
 CUstream capturing;
@@ -39,10 +40,17 @@ void Log(const char* what, size_t amount) {
     fprintf(file, "%s %zu\n", what, amount), fclose(file);
 }
 
+void CountTouchedBytes() {
+  for (auto& [start, each] : memory)
+    for (std::vector<bool>& flags : each.touched)
+      bytes_touched += std::count(flags.begin(), flags.end(), true), flags.clear();
+}
+
 void Execute(const Launch& launch) {
   try {
     if (fault.empty()) ticks += 2e-3 + 1e-3 * Run(launch, memory, last_blocks), ++launches;
     dependent_launches += launch.is_dependent;
+    if (counts_touched_bytes) CountTouchedBytes();
   } catch (const Fault& error) {
     fault = error.what() + (" in " + launch.kernel->name);
   }
@@ -95,6 +103,11 @@ uint64_t standin_bytes_moved() {
   uint64_t moved = 0;
   for (auto& [start, each] : memory) moved += each.read + each.written;
   return moved;
+}
+// The bytes that each launch has read or written since the last call, each once.
+uint64_t standin_take_bytes_touched(bool counts_on) {
+  counts_touched_bytes = counts_on;
+  return std::exchange(bytes_touched, 0);
 }
 uint64_t standin_bytes_held() {
   uint64_t held = 0;

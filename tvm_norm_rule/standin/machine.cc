@@ -213,6 +213,12 @@ class Block {
     if (allocation) {
       (is_write ? allocation->written : allocation->read) += size * __builtin_popcount(lanes);
       allocation->has_result |= is_write;
+      if (counts_touched_bytes) {
+        std::vector<bool>& touched = allocation->touched[is_write];
+        touched.resize(bytes);
+        for (int l = 0; l < kWarp; ++l)
+          if (lanes >> l & 1) std::fill_n(touched.begin() + (at[l] - start), size, true);
+      }
     }
     return at;
   }

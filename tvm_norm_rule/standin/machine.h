@@ -5,7 +5,10 @@
 struct Allocation {
   uint64_t start = 0, size = 0, read = 0, written = 0, read_early = 0;
   bool has_result = false;  // a kernel has written it since the host last did
+  // If a test asks for that count, a flag for each byte that this launch has read, and has written.
+  std::vector<bool> touched[2];
 };
+inline bool counts_touched_bytes = false;
 using Memory = std::map<uint64_t, Allocation>;  // by start
 
 struct Launch {

@@ -6,23 +6,27 @@ import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from ...benchmark.cases import REAL_SIZES, Grid
+from ...stored import ProfileError
 from ..cards import CardChoice
-from ..flow import Job, Prepared, prepare_model, prepare_sweep
+from ..flow import Job, Prepared, prepare_model, prepare_sweep, tuning_gpu
 from ..formats import format_profile, image_of
 from ..interrupt import stop_if_interrupted, watching_for_interrupts
 from ..models.sources import files_of, model_path
 from ..output import check_writable, is_stream, real_path, write_whole
-from ..records import Profile, ProfileError, Sweep, read_profile
+from ..records import Profile, Sweep, read_profile
 from ..report import plot
 from ..report.compare import compare
 from ..report.render import PAGE_FORMATS, printable
 from ..report.trace import chrome_trace
+from ..report.tuned import tuned_page
 from ..run import bundle
 from ..run.bench import Settings
 from ..run.machine import Machine, NoMachine, arch_of, find_machine, gpu_name
+from ..tuning import opened
 from .models import GeneratingRequest, Request
 from .options import PROGRAM, grid_of, parse
 
@@ -60,6 +64,13 @@ def _run(options: Namespace, command: str) -> int:
     prepare = _from_bundle if options.replay else _from_source
     prepared = prepare(options, command)
     profile, machine = prepared.profile, prepared.machine
+    cold = None if options.cache is None else options.cache == "cold"
+    if options.tune:
+        profile, plans = prepared.tune(Settings(cold), options.tune)
+        page = tuned_page(profile, plans, options.tune)
+        _write(PAGE_FORMATS[options.format](page).encode(), options.output)
+        return _status_of(profile)
+    profile.sequences = []  # only tuning times them
     if options.plot and not profile.kernels:
         raise ProfileError(f"cannot draw {options.plot}: {options.replay} holds no kernels")
     is_timed = _is_timed(machine)
@@ -72,7 +83,6 @@ def _run(options: Namespace, command: str) -> int:
 
     keeps_partial = options.output and not is_stream(options.output)
     partial = Path(f"{options.output}.partial")
-    cold = None if options.cache is None else options.cache == "cold"
 
     def keep(so_far: Profile) -> None:
         if keeps_partial:
@@ -88,6 +98,10 @@ def _run(options: Namespace, command: str) -> int:
         write_whole(options.trace, chrome_trace(profile).encode())
     if options.plot:
         write_whole(options.plot, image_of(profile, options.plot.suffix[1:].lower()))
+    return _status_of(profile)
+
+
+def _status_of(profile: Profile) -> int:
     return int(any(variant.error for kernel in profile.all_kernels for variant in kernel.variants))
 
 
@@ -132,9 +146,11 @@ def _check_outputs(options: Namespace) -> None:
                 f"--plot {options.plot} must end in one of {', '.join(plot.PLOT_TYPES)}"
             )
         plot.require_matplotlib()
-    written = [path for path in (options.output, options.plot, options.trace) if path]
+    written = [path for path in (options.output, options.plot, options.trace, options.tune) if path]
     for path in written:
         check_writable(path)
+    if options.tune and is_stream(options.tune):
+        raise ProfileError(f"--tune adds to {options.tune}, so that must be a regular file")
     if options.export:
         bundle.check_destination(options.export)
     if options.flashinfer:
@@ -144,7 +160,7 @@ def _check_outputs(options: Namespace) -> None:
     # Finding a model's files means reading it, which a new file gives no reason for.
     overwrites = any(os.path.lexists(path) for path in written)
     model = files_of(options.model) if overwrites else [model_path(options.model)]
-    read = [*model, options.flashinfer, *map(_stored, options.compare or ())]
+    read = [*model, options.flashinfer, options.plan, *map(_stored, options.compare or ())]
     for folder in filter(None, (options.replay, options.export)):
         names = [file.name for file in (*folder.glob("*"), *map(real_path, written))]
         read += [folder / name for name in names if bundle.is_bundle_name(name)]
@@ -159,10 +175,13 @@ def _check_outputs(options: Namespace) -> None:
 
 def _from_source(options: Namespace, command: str) -> Prepared:
     job = Job(options.target or "cuda", options.arch, _card_of(options), options.export, command)
+    job = replace(job, plan=options.plan, tunes=bool(options.candidates or options.tune))
+    if options.tune:  # before the long work
+        opened(options.tune, *tuning_gpu(find_machine(job.target, job.arch or job.card.arch)))
     if options.norms:
         cases = list(REAL_SIZES) if options.real_sizes else grid_of(options, Grid()).cases
         with_tvm_rule = bool(options.peers or options.export)  # a replay may ask for the peers
-        return prepare_sweep(job, cases, with_tvm_rule, options.candidates)
+        return prepare_sweep(job, cases, with_tvm_rule, job.tunes)
     request = GeneratingRequest(options) if options.from_transformers else Request(options)
     if options.trace:
         _require_times(find_machine(job.target, job.arch))
@@ -172,6 +191,8 @@ def _from_source(options: Namespace, command: str) -> Prepared:
 def _from_bundle(options: Namespace, command: str) -> Prepared:
     profile = bundle.read_bundle(options.replay)
     profile.environment["replayed by"] = command
+    if options.tune and not any(kernel.norms for kernel in profile.kernels):
+        raise ProfileError(f"{options.replay} has no plans to time; export it with --candidates")
     if isinstance(profile, Sweep):
         cases = [kernel.case for kernel in profile.kernels]
         held = Grid(

@@ -6,9 +6,9 @@ from argparse import Namespace
 from importlib.util import find_spec
 from typing import Any
 
+from ...stored import ProfileError
 from ..models import sources
 from ..models.config import QUANTIZATIONS, ModelConfig, config_of
-from ..records import ProfileError
 
 logger = logging.getLogger("tvm_norm_rule.profile")
 _DEFAULTS: dict[str, Any] = {"quantization": "q4f16_1", "prefill": 128, "batch": 1, "context": 512}

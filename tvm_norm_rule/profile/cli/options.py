@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from ...benchmark.cases import CHAIN, DTYPES, OPS, QUICK, Grid
+from ...stored import ProfileError
 from ..cards import CARDS, RATES
 from ..models.config import PRESETS, QUANTIZATIONS
-from ..records import ProfileError
 from ..report.render import PAGE_FORMATS
 
 PROGRAM = "python -m tvm_norm_rule.profile"
@@ -137,10 +137,14 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="also FlashInfer's CUDA backend, from its norm kernels as a tvm-ffi library",
     )
+
+    add = parser.add_argument_group("tuning").add_argument
+    add("--tune", type=Path, metavar="FILE", help="time each norm's plans, and add them to FILE")
+    add("--plan", type=Path, metavar="FILE", help="profile the model with such a file's plans")
     add(
         "--candidates",
         action="store_true",
-        help="also the rule's other plans, with the winner for each width",
+        help="also the rule's other plans: in a sweep, or in a model's bundle for --tune",
     )
 
     add = parser.add_argument_group("where it runs").add_argument
@@ -198,21 +202,28 @@ def parse(argv: list[str]) -> argparse.Namespace:
         raise ProfileError("--max-regression needs --compare")
     elif options.replay:
         refuse(
-            (*_MODEL_OPTIONS, "target", "arch", "export", "candidates"),
+            (*_MODEL_OPTIONS, "target", "arch", "export", "candidates", "plan"),
             "does not go with --replay: the bundle fixes it",
         )
     elif options.norms:
-        refuse((*_MODEL_OPTIONS, *_CARD_OPTIONS, "trace"), "does not go with --norms")
+        refuse((*_MODEL_OPTIONS, *_CARD_OPTIONS, "trace", "plan"), "does not go with --norms")
     else:
         refuse(
-            (*_GRID_OPTIONS, "quick", "real_sizes", "peers", "flashinfer", "candidates"),
+            (*_GRID_OPTIONS, "quick", "real_sizes", "peers", "flashinfer"),
             "needs --norms",
+        )
+        if options.candidates and not (options.export or options.tune):
+            raise ProfileError("--candidates needs --norms, or --export for a model")
+    if options.tune:
+        refuse(("plan", "trace", "plot", "peers", "flashinfer"), "does not go with --tune")
+        refuse(
+            ("export",), "does not go with --tune: export with --candidates, and tune the replay"
         )
     if options.real_sizes:
         refuse((*_GRID_OPTIONS, "quick", "candidates"), "does not go with --real-sizes")
     if options.target == "llvm":
         refuse(
-            ("arch", "card", "candidates", "flashinfer", "from_transformers"),
+            ("arch", "card", "tune", "plan", "candidates", "flashinfer", "from_transformers"),
             "does not go with --target llvm",
         )
     if options.export:

@@ -23,19 +23,11 @@ from ...cuda import nvrtc, sass
 from ...cuda.cubin import Compiled
 from ...pipeline import stock_scheduling
 from ...rule import NormRule
+from ...schedule.plan import Asked
+from ...stored import ProfileError
 from ...workarounds.quick_parsing import quick_parsing
 from ..interrupt import stop_if_interrupted
-from ..records import (
-    COPY,
-    EMPTY,
-    Argument,
-    Invocation,
-    Kernel,
-    Profile,
-    ProfileError,
-    Variant,
-    first_line,
-)
+from ..records import COPY, EMPTY, Argument, Invocation, Kernel, Profile, Variant, first_line
 from ..run.bundle import Code
 from ..run.machine import default_arch
 from . import floors
@@ -58,6 +50,7 @@ class Builder:
         self.target = target
         self.on_gpu = target.kind.name == "cuda"
         self.arch = str(target.attrs["arch"]) if self.on_gpu else None
+        self.rule = NormRule()  # for a model's norms
         self.libraries: dict[str, tvm.runtime.Module] = {}
         self._names: dict[tuple, str | Exception] = {}
         self._no_nvrtc = nvrtc.unavailable() if self.on_gpu else None
@@ -79,6 +72,10 @@ class Builder:
         # Every architecture grants a block this much; dlight warns if it is not told.
         cuda = {"kind": kind, "arch": arch or default_arch(), "max_shared_memory_per_block": 49152}
         return Builder(Target(cuda, HOST))
+
+    def use_plan(self, plan: Asked) -> None:
+        self.rule = NormRule(plan)
+        self.rule.check_target(self.target)
 
     def close(self) -> None:
         """Drop what NVRTC has not begun, so that an interrupted run ends at once."""
@@ -231,7 +228,9 @@ class Builder:
             profile.environment["compiled with"] += f" and NVRTC {nvrtc.version()} for {self.arch}"
             if sass.disassembler():
                 replaced = {name for kernel in kernels for name in kernel.replaces}
-                self._count_trips([k for k in kernels if k.reference or k.name in replaced])
+                self._count_trips(
+                    [k for k in kernels if k.is_norm or k.declined or k.name in replaced]
+                )
             else:
                 profile.notes.append(f"Round trips were not counted: {sass.MISSING}.")
         else:

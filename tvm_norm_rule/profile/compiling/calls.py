@@ -12,8 +12,10 @@ from tvm.s_tir.dlight.base import get_bytes
 from ... import compat
 from ...compat import op_name
 from ...decoder.marks import POSITIONS_ATTRIBUTE
+from ...modules import SIZE_NAMES_ATTRIBUTE, modules_of
+from ...stored import ProfileError
 from ...writes.order import KEEP_ALIVE
-from ..records import Argument, ProfileError
+from ..records import Argument
 from .places import place_of
 
 _EXTERNAL = ("call_dps_packed", "call_packed", "call_pure_packed", "call_inplace_packed")
@@ -59,6 +61,8 @@ class KernelCall:
     reads: list[Memory]
     writes: list[Memory]
     repeated: tuple[int, ...]  # the inputs that are given twice, as in x * x
+    weights: frozenset[int] = frozenset()  # the positions of those among its arguments
+    modules: list[str] = field(default_factory=list)  # it counts for the first
 
     @property
     def uses(self) -> list[Memory]:
@@ -75,6 +79,7 @@ class Walk:
     missing: dict[str, None] = field(default_factory=dict)  # sizes that it needs
     # All its symbolic sizes, each with the first input and axis that has it, if one does.
     names: dict[str, str] = field(default_factory=dict)
+    symbols: set[str] = field(default_factory=set)  # TVM's names, where the user has others
     notes: dict[str, None] = field(default_factory=dict)
 
     @property
@@ -99,8 +104,8 @@ def walk(
     mod: tvm.IRModule, function: str, sizes: Mapping[str, int], shape: tuple[int, ...] = ()
 ) -> Walk:
     """Return what the function does. `shape` is the value of a parameter that is a shape."""
-    walker = _Walker(mod, sizes)
     func = mod[function]
+    walker = _Walker(mod, sizes, func.attrs.get(SIZE_NAMES_ATTRIBUTE, {}))
     inputs = int(func.attrs.get(compat.NUM_INPUT, len(func.params)))
     args = [
         shape
@@ -109,11 +114,21 @@ def walk(
         for at, param in enumerate(func.params)
     ]
     walker.walk.results = [tensor.memory for tensor in _tensors(walker.function(func, args))]
+    _inherit_modules(walker.walk.calls)
     return walker.walk
 
 
-def size_of(expr: compat.Expr, sizes: Mapping[str, int]) -> int:
-    return int(_Walker(tvm.IRModule(), sizes).evaluate(expr))
+def _inherit_modules(calls: list[KernelCall]) -> None:
+    """Give a call that has no module that of its first reader, whose operator it is a step of."""
+    of_reader: dict[Memory, list[str]] = {}
+    for call in reversed(calls):
+        readers = (of_reader.get(memory) for memory in call.writes)
+        call.modules = call.modules or next(filter(None, readers), [])[:1]
+        of_reader.update(dict.fromkeys(call.reads, call.modules))
+
+
+def size_of(expr: compat.Expr, sizes: Mapping[str, int], names: Mapping[str, str]) -> int:
+    return int(_Walker(tvm.IRModule(), sizes, names).evaluate(expr))
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:
@@ -126,8 +141,12 @@ def _tensors(value: Any) -> Iterator[Tensor]:
 class _Walker:
     """A value is a Tensor, a list for a tuple, a tuple for a shape, a number, or None."""
 
-    def __init__(self, mod: tvm.IRModule, sizes: Mapping[str, int]) -> None:
-        self.walk = Walk()
+    def __init__(
+        self, mod: tvm.IRModule, sizes: Mapping[str, int], names: Mapping[str, str]
+    ) -> None:
+        """`names` has the user's name for some of the symbolic sizes."""
+        self._names = {str(symbol): str(name) for symbol, name in names.items()}
+        self.walk = Walk(symbols=set(self._names))
         self._mod = mod
         self._sizes = sizes
         self._values: dict[relax.Expr, Any] = {}
@@ -141,7 +160,7 @@ class _Walker:
             return None
         for at, extent in enumerate(getattr(kind.shape, "values", ())):
             for var in tirx.analysis.undefined_vars(extent):
-                self.walk.names.setdefault(compat.name_of(var), f"input `{name}`, axis {at}")
+                self.walk.names.setdefault(self._name_of(var), f"input `{name}`, axis {at}")
         shape = self._shape(kind)
         memory = Memory(_bytes(shape, kind), is_given=True, origin=len(self.walk.given))
         self.walk.given[memory] = memory
@@ -164,8 +183,9 @@ class _Walker:
             return expr.value
         analyzer = compat.Analyzer()
         for var in tirx.analysis.undefined_vars(expr):
-            self.walk.names.setdefault(name := compat.name_of(var), "")
-            size = self._known.get(var, self._sizes.get(name))
+            self.walk.names.setdefault(name := self._name_of(var), "")
+            given = self._sizes.get(name, self._sizes.get(compat.name_of(var)))
+            size = self._known.get(var, given)
             if var not in self._known and (type(size) is not int or size < 1):
                 self.walk.missing[name] = None
                 size = 1
@@ -173,6 +193,9 @@ class _Walker:
         if not isinstance(found := analyzer.simplify(expr), (tirx.IntImm, tirx.FloatImm)):
             raise ProfileError(f"the size {expr} has no value at these sizes")
         return found.value
+
+    def _name_of(self, size: tirx.Var) -> str:
+        return self._names.get(compat.name_of(size), compat.name_of(size))
 
     def _shape(self, kind: Any) -> list[int] | None:
         if isinstance(kind.shape, relax.ShapeExpr):
@@ -219,7 +242,10 @@ class _Walker:
         return self._call(expr) if isinstance(expr, relax.Call) else None
 
     def _bind(self, binding: relax.Binding) -> None:
+        earlier = len(self.walk.calls)
         value = self._value(binding.value)
+        for call in self.walk.calls[earlier:]:
+            call.modules = call.modules or modules_of(binding)
         kind = compat.type_of(binding.var)
         if isinstance(binding, relax.MatchCast):
             self._match(kind, value)
@@ -302,12 +328,14 @@ class _Walker:
             result = written if isinstance(result, list) else written[0]
         roles = ["updated" if at in places else "input" for at in range(len(inputs))]
         tensors = zip([*inputs, *outputs], [*roles, *["output"] * len(outputs)])
-        arguments = []
+        arguments: list[Argument] = []
+        weights = set()
         for param, buffer in zip(func.params, compat.buffer_params(func)):
             if buffer is None:
                 value = scalars.pop(0) if scalars else None
                 arguments.append(Argument([], compat.dtype_of(param), "scalar", value or 0))
             elif (found := next(tensors))[0].shape is not None:
+                weights |= {len(arguments)} if found[0].is_weight and found[1] == "input" else set()
                 arguments.append(found[0].argument(str(buffer.dtype), found[1]))
         is_known = len(arguments) == len(func.params)
         self._record(
@@ -317,6 +345,7 @@ class _Walker:
             inputs,
             result,
         )
+        self.walk.calls[-1].weights = frozenset(weights)
         return result
 
     def _record(

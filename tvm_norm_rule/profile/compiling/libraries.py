@@ -3,6 +3,8 @@
 import logging
 import time
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from tvm import relax
 
 from ... import compat
 from ...cuda import nvrtc
+from ...modules import SIZE_NAMES_ATTRIBUTE
 from ..interrupt import stop_if_interrupted
 from ..models.model import Entry, Model
 from ..records import Argument, Kernel, Profile, first_line
@@ -62,8 +65,9 @@ def _time_step(
             started[0] = time.perf_counter()
         return relax.VMInstrumentReturnKind.NO_OP
 
-    kinds = [compat.type_of(param) for param in model.shipped[entry.function].params]
-    values = [_random(kind, entry, machine) for kind in kinds]
+    func = model.shipped[entry.function]
+    size = partial(size_of, sizes=entry.sizes, names=func.attrs.get(SIZE_NAMES_ATTRIBUTE, {}))
+    values = [_random(compat.type_of(param), size, machine) for param in func.params]
     whole.set_instrument(instrument)
     samples = defaultdict(list)
     for _ in range(_RUNS + 1 if calls else 0):
@@ -79,14 +83,14 @@ def _time_step(
             variant.timing = summary(samples[str(kernel.symbol)][1:], METHOD)  # the first warms up
 
 
-def _random(kind: Any, entry: Entry, machine: Machine) -> Any:
+def _random(kind: Any, size: Callable[[compat.Expr], int], machine: Machine) -> Any:
     if hasattr(kind, "fields"):
-        return [_random(each, entry, machine) for each in kind.fields]
+        return [_random(each, size, machine) for each in kind.fields]
     if isinstance(kind, compat.ShapeType):
-        return tvm.runtime.ShapeTuple([size_of(extent, entry.sizes) for extent in kind.values])
+        return tvm.runtime.ShapeTuple(list(map(size, kind.values)))
     if not isinstance(kind, compat.TensorType):
         return None
     dtype = str(getattr(kind.dtype, "dtype", kind.dtype))
-    shape = [size_of(extent, entry.sizes) for extent in kind.shape.values]
+    shape = list(map(size, kind.shape.values))
     role = "index" if dtype.startswith("int") else "input"
     return tensors.allocate([Argument(shape, dtype, role)], machine.device)[0]

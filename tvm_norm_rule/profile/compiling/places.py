@@ -9,6 +9,7 @@ _CONTAINERS = r"^(?:(?:p|model|language_model|transformer|encoder|decoder|self_a
 _MOST_PLACES = 3
 # What transformers and mlc-llm call the table of tokens, and the layer that may share its weight.
 _TOKEN_TABLES = ("embed_tokens", "wte", "word_embeddings", "embed_in", "tok_embeddings", "shared")
+_CENTRED_NORMS = ("layer_norm", "group_norm", "instance_norm")
 _HEAD = "lm_head"
 
 
@@ -30,6 +31,12 @@ def untied(place: str, looks_up: bool, sums_products: bool) -> str:
     if sums_products and not looks_up and place.endswith(_TOKEN_TABLES):
         return _HEAD
     return _TOKEN_TABLES[0] if looks_up and place == _HEAD else place
+
+
+def with_operator(symbol: str, replaced: Sequence[str]) -> str:
+    """Name a norm's kernel after its operator. To the rule, all of those are layer norms."""
+    operators = (name for name in _CENTRED_NORMS if any(name in each for each in replaced))
+    return symbol.replace("layer_norm", next(operators, "layer_norm"))
 
 
 def names_of(kernels: Sequence[tuple[str, Sequence[str]]]) -> list[str]:

@@ -29,6 +29,7 @@ def successors(stock: Sequence[Keyed], shipped: Sequence[Keyed]) -> dict[int, in
     changed = [at for at, (key, _) in enumerate(shipped) if key not in unchanged]
     changed.sort(key=lambda at: new_sources[at].bit_count())
 
+    first_with = {old_sources[at]: at for at in reversed(range(len(stock)))}
     found: dict[int, int] = {}
     readers: dict[Memory, list[int]] = defaultdict(list)
     for at, (key, call) in reversed(list(enumerate(stock))):
@@ -38,16 +39,20 @@ def successors(stock: Sequence[Keyed], shipped: Sequence[Keyed]) -> dict[int, in
             candidates = [new for new in changed if old_sources[at] & ~new_sources[new] == 0]
             of_readers = {found.get(reader) for memory in call.writes for reader in readers[memory]}
             if candidates:
-                found[at] = _best(candidates, of_readers, old_sources[at], new_sources)
+                own = old_sources[at] if first_with[old_sources[at]] == at else None
+                found[at] = _best(candidates, of_readers, own, new_sources)
         for memory in call.reads:
             readers[memory].append(at)
     return found
 
 
-def _best(candidates: list[int], of_readers: set[int | None], own: int, sources: list[int]) -> int:
+def _best(
+    candidates: list[int], of_readers: set[int | None], own: int | None, sources: list[int]
+) -> int:
     """Return the candidate with the fewest sources, unless a call belongs with its readers.
 
     The sums of q's norm and of k's have the same sources. Only the kernels that read them differ.
+    `own` has the call's sources if it is the first with those. A sum behind a product is not.
     """
     closest = candidates[0]
     shared = next((at for at in candidates if of_readers == {at}), None)

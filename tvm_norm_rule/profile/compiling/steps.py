@@ -13,7 +13,9 @@ from tvm.s_tir import dlight as dl
 
 from ... import compat
 from ...analysis.match import match
-from ...rule import NormRule
+from ...ir.norm import NORM_ATTRIBUTE
+from ...rule import explain
+from ...stored import ProfileError
 from ..interrupt import stop_if_interrupted
 from ..models.model import Entry, Model
 from ..records import (
@@ -25,13 +27,13 @@ from ..records import (
     LaunchGrid,
     ModelStep,
     Profile,
-    ProfileError,
     Variant,
     first_line,
 )
 from .builder import Builder
 from .calls import KernelCall, Walk, walk
-from .places import names_a_norm, names_of, untied
+from .candidates import Tunable, add_candidates, add_dependent_launch, sequence_of
+from .places import names_a_norm, names_of, untied, with_operator
 from .replaced import Keyed, successors
 from .traffic import Traffic, traffic
 from .views import with_reshapes_as_views
@@ -45,6 +47,7 @@ class _Distinct:
     call: KernelCall
     counts: Counter[str] = field(default_factory=Counter)  # for RULE and for STOCK
     places: dict[str, None] = field(default_factory=dict)
+    modules: dict[str, None] = field(default_factory=dict)
 
     @cached_property
     def is_norm(self) -> bool:
@@ -61,21 +64,24 @@ class _Distinct:
         return operations(self.call.func, self.call.arguments)
 
     @property
-    def naming(self) -> tuple[str, list[str]]:
-        """TVM's name for it, and its places in the model."""
+    def named_by(self) -> list[str]:
+        """The places of its weights that it is named after."""
         if self.call.func is None:
-            return self.call.name, list(self.places)
+            return list(self.places)
         use = (self.traffic.has_look_up, bool(self.operations) and not self.is_norm)
         places = list(dict.fromkeys(untied(place, *use) for place in self.places))
         # What else a norm's kernel reads is listed with the kernels that it replaces.
         of_norms = [place for place in places if self.is_norm and names_a_norm(place)]
-        return self.call.name, of_norms or places
+        return of_norms or places
 
 
-def model_profile(builder: Builder, model: Model, title: str, will_run: bool) -> Profile:
+def model_profile(
+    builder: Builder, model: Model, title: str, will_run: bool, tunes: bool = False
+) -> Profile:
     """Build the model's kernels.
 
     Unless they `will_run`, build only the norms and what those replace. The others are scheduled.
+    If it `tunes`, also build each norm's candidates, and each step with dependent launch.
     """
     with_views = partial(with_reshapes_as_views, target=builder.target)
     shipped = with_views(model.shipped)
@@ -92,16 +98,25 @@ def model_profile(builder: Builder, model: Model, title: str, will_run: bool) ->
     kernels = []
     replaced = []
     phases = []
+    norms: list[Tunable] = []
     for entry, both in zip(model.entries, walks):
-        own, order = _step_kernels(builder, model, entry, both, will_run)
+        own, order, own_norms = _step_kernels(builder, model, entry, both, will_run)
+        norms += own_norms
         kernels += [kernel for kernel in own if kernel.count]
         replaced += [kernel for kernel in own if not kernel.count]
         given, ours, theirs = both[RULE].given_bytes, *(w.working_bytes for w in both.values())
-        phases.append(ModelStep(entry.phase, order, given, ours, theirs))
+        modules = [next(iter(call.modules), "") for call in both[RULE].calls]
+        phases.append(ModelStep(entry.phase, order, given, ours, theirs, modules * any(modules)))
+    if tunes:
+        add_candidates(builder, norms)
+        add_dependent_launch(builder, norms)
     profile = builder.profile(title, kernels + replaced)
     profile.kernels = kernels
     profile.replaced = replaced
     profile.steps = phases
+    for step in phases if tunes else ():
+        sequence = sequence_of(step.name, [k for k in kernels if k.phase == step.name], step.order)
+        profile.sequences += [sequence] if sequence else []
     profile.notes += [*model.notes, *dict.fromkeys(note for each in every for note in each.notes)]
     if model.default is not None:
         default = with_views(model.default)
@@ -136,7 +151,8 @@ def _check_sizes(walks: list[Walk], asked: Sequence[str]) -> None:
         each = (f"`{name}` ({places[name]})" if places[name] else f"`{name}`" for name in names)
         return ", ".join(each) or "none"
 
-    if unknown := [name for name in asked if name not in places]:
+    symbols = {symbol for each in walks for symbol in each.symbols}
+    if unknown := [name for name in asked if name not in {*places, *symbols}]:
         raise ProfileError(f"the model has no size `{unknown[0]}`, only: {described(places)}")
     if missing := list(dict.fromkeys(name for each in walks for name in each.missing)):
         names = ", ".join(f"`{name}`" for name in missing)
@@ -150,8 +166,8 @@ def _check_sizes(walks: list[Walk], asked: Sequence[str]) -> None:
 
 def _step_kernels(
     builder: Builder, model: Model, entry: Entry, walks: dict[str, Walk], will_run: bool
-) -> tuple[list[Kernel], list[int]]:
-    """Return the shipped kernels, then those that they replace, and the order of the calls."""
+) -> tuple[list[Kernel], list[int], list[Tunable]]:
+    """Return the shipped kernels and those that they replace, the order of calls, and the norms."""
     keyed = {build: _keyed(walked) for build, walked in walks.items()}
     distinct: dict[object, _Distinct] = {}
     for build, calls in keyed.items():
@@ -160,16 +176,25 @@ def _step_kernels(
             found.counts[build] += 1
             if build == RULE or not found.counts[RULE]:
                 found.places.update(dict.fromkeys(call.places))
-    names = dict(zip(distinct, names_of([each.naming for each in distinct.values()])))
+                found.modules.update(dict.fromkeys(call.modules))
 
-    replaces: dict[object, Counter[str]] = defaultdict(Counter)
+    replaces: dict[object, Counter[object]] = defaultdict(Counter)
     for old, new in sorted(successors(keyed[STOCK], keyed[RULE]).items()):
         (old_key, _), (new_key, _) = keyed[STOCK][old], keyed[RULE][new]
         if distinct[new_key].is_norm:
-            replaces[new_key][names[old_key]] += 1
-    compared = {name for each in replaces.values() for name in each}
+            replaces[new_key][old_key] += 1
+    compared = {old for each in replaces.values() for old in each}
+    namings = (
+        (
+            with_operator(each.call.name, [distinct[old].call.name for old in replaces[key]]),
+            each.named_by,
+        )
+        for key, each in distinct.items()
+    )
+    names = dict(zip(distinct, names_of(list(namings))))
 
     kernels = []
+    norms = []
     for index, (key, each) in enumerate(distinct.items(), 1):
         stop_if_interrupted()
         logger.info("compiling %d/%d: %s %s", index, len(distinct), entry.phase, names[key])
@@ -177,13 +202,17 @@ def _step_kernels(
         kernel = Kernel(entry.phase, names[key], each.counts[RULE], 0, [], absent)
         kernel.symbol = each.call.name
         kernel.stock_count = each.counts[STOCK]
-        kernel.replaces = dict(replaces[key])
+        kernel.replaces = {names[old]: calls for old, calls in replaces[key].items()}
+        kernel.modules = list(each.modules)
         if each.call.func is not None:
             _count(kernel, each, model)
-            _build(kernel, each, builder, model, will_run or kernel.name in compared)
+            _build(kernel, each, builder, model, will_run or key in compared)
         kernels.append(kernel)
+        if kernel.reference and builder.on_gpu:
+            weights = frozenset.intersection(*(c.weights for k, c in keyed[RULE] if k == key))
+            norms.append(Tunable(kernel, each.call.func, range(len(kernel.arguments)), weights))
     positions = {key: at for at, key in enumerate(distinct)}
-    return kernels, [positions[key] for key, _ in keyed[RULE]]
+    return kernels, [positions[key] for key, _ in keyed[RULE]], norms
 
 
 def _keyed(walked: Walk) -> list[Keyed]:
@@ -224,14 +253,23 @@ def _count(kernel: Kernel, each: _Distinct, model: Model) -> None:
 def _build(kernel: Kernel, each: _Distinct, builder: Builder, model: Model, compiles: bool) -> None:
     """Fill in its launches and its variants. Only a norm is compiled in any case."""
     func = each.call.func
+    assert func is not None
     arguments = each.call.arguments
     steps = [(func, range(len(arguments)))]
+    if NORM_ATTRIBUTE in func.attrs:  # the user's own pipeline has applied the rule
+        launches = builder.launches(func, arguments, [])
+        kernel.launches, kernel.grid = _summary(launches)
+        kernel.stock_launches, kernel.stock_grid = kernel.launches, kernel.grid
+        kernel.plan = str(explain(func, builder.target))
+        ours = builder.variant(RULE, steps, launches=launches)
+        kernel.variants = [ours, *builder.floors(kernel.bytes)]
+        return
     stock = []
     if kernel.stock_count or not each.is_norm:  # or stock never sees this function
         launches = builder.launches(func, arguments, model.stock_schedule)
         kernel.stock_launches, kernel.stock_grid = _summary(launches)
         stock = [Variant(STOCK)]
-        if compiles or each.is_norm:
+        if compiles or each.is_norm or kernel.declined:
             stock = [
                 builder.variant(STOCK, steps, schedule=model.stock_schedule, launches=launches)
             ]
@@ -240,14 +278,16 @@ def _build(kernel: Kernel, each: _Distinct, builder: Builder, model: Model, comp
         kernel.variants = stock
         return
 
-    launches = builder.launches(func, arguments, [dl.ApplyDefaultSchedule(NormRule())])
+    if builder.on_gpu:
+        kernel.plan = str(builder.rule.plan_of(func, builder.target))
+    launches = builder.launches(func, arguments, [dl.ApplyDefaultSchedule(builder.rule)])
     kernel.launches, kernel.grid = _summary(launches)
     try:
         kernel.reference = builder.reference(func)
     except Exception as error:  # a norm that cannot be checked is not timed
         kernel.variants = [Variant(RULE, error=first_line(error))]
         return
-    ours = builder.variant(RULE, steps, NormRule(), launches=launches)
+    ours = builder.variant(RULE, steps, builder.rule, launches=launches)
     kernel.variants = [ours, *stock, *builder.floors(kernel.bytes)]
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+from collections import Counter
 from collections.abc import Container, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -14,8 +15,12 @@ from tvm import s_tir, tirx
 from tvm.tirx.analysis import undefined_vars
 
 from ... import compat
+from ...analysis.match import match
+from ...codegen.indices import IndexWriter
 from ...compat import Buffer, Expr
 from ...decoder.marks import WINDOW_ATTRIBUTE
+from ...ir.index import product
+from ...ir.norm import Norm
 from ..records import Argument
 from ..run.tensors import size_in_bytes
 
@@ -76,6 +81,7 @@ def traffic(
     """
     if WINDOW_ATTRIBUTE in func.attrs:
         return Traffic(_bytes_of_attention(arguments, int(func.attrs[WINDOW_ATTRIBUTE])), True)
+    most = _most_elements_of_norm(func, arguments)
     func = inlined(func)
     analyzer, sizes = bound_sizes(func, arguments)
     tensors = zip(compat.buffer_params(func), arguments)
@@ -98,7 +104,8 @@ def traffic(
                 for at in (positions[each] for each in _looked_up(index) if each in positions):
                     limits[at] = min(limits.get(at, size), size)
     bits = sum(
-        _elements(reaches, shape) * tvm.DataType(b.dtype).bits
+        min(_elements(reaches, shape), most.get(positions[b], math.inf))
+        * tvm.DataType(b.dtype).bits
         for at, (b, shape) in enumerate(shapes.items())
         for reaches in accesses[b].values() or [set()]
         if at not in repeated
@@ -111,6 +118,21 @@ def traffic(
         if "int" in compat.dtype_of(bind.var)
     ]
     return Traffic(math.ceil(bits / 8), any(map(_looked_up, deciders)), limits)
+
+
+def _most_elements_of_norm(func: tirx.PrimFunc, arguments: list[Argument]) -> dict[int, int]:
+    """Return a bound for each argument of a norm, which sums only the rows that it stores."""
+    norm = None if compat.is_scheduled(func) else match(func)
+    if not isinstance(norm, Norm):
+        return {}
+    analyzer, _ = bound_sizes(func, arguments)
+    positions = {buffer: at for at, buffer in enumerate(compat.buffer_params(func))}
+    most: Counter[int] = Counter()
+    for part in norm.parts:
+        for access in {load.access for load in part.loads} | {out.access for out in part.outputs}:
+            points = IndexWriter()(product(axis.extent for axis in access.offset.axes), "int64")
+            most[positions[access.buffer]] += analyzer.const_int_bound(points).max_value
+    return most
 
 
 def _bytes_of_attention(arguments: list[Argument], window: int) -> int:
@@ -201,9 +223,9 @@ def _elements(accesses: set[_Reach], shape: list[int]) -> int:
     """Return the lesser of two bounds: the accesses' sum, and the product over the dimensions."""
     if not accesses:  # reached through a pointer
         return math.prod(shape)
-    product = 1
+    area = 1
     for sides in map(set, zip(*(access.sides for access in accesses))):
         spans = [side.span for side in sides]
         around = max(span.stop for span in spans) - min(span.start for span in spans)
-        product *= min(around, sum(side.count for side in sides))
-    return min(sum(access.count for access in accesses), product)
+        area *= min(around, sum(side.count for side in sides))
+    return min(sum(access.count for access in accesses), area)

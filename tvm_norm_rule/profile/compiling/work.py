@@ -39,6 +39,11 @@ def launches_in(func: tirx.PrimFunc, arguments: list[Argument]) -> list[Launch]:
             return otherwise if number(stmt.condition) == 0 else then
         if stmt is not None and _bound_axis(stmt):
             return [Launch(next(names), _grid_of(stmt, number))]
+        if isinstance(stmt, tirx.Bind) and (value := number(stmt.value)) is not None:
+            analyzer.bind(stmt.var, tirx.const(value, compat.dtype_of(stmt.var)), True)
+        if isinstance(stmt, tirx.For):  # on the host, as over the levels of a cumsum
+            turns = number(stmt.extent)
+            return visit(stmt.body) * (1 if turns is None else turns)
         return visit(stmt.body) if stmt is not None and hasattr(stmt, "body") else []
 
     return visit(func.body)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..records import ProfileError
+from ...stored import ProfileError
 from .presets import PRESETS as PRESETS  # it was released from here
 from .presets import config_keys
 from .sources import find_source

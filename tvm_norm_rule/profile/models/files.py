@@ -2,7 +2,6 @@
 
 import ast
 import json
-import logging
 import re
 import runpy
 import sys
@@ -17,8 +16,9 @@ from tvm import relax
 
 from ...frontend.onnx_import import from_onnx
 from ...frontend.torch_import import from_exported_program
+from ...stored import ProfileError, read_bytes, read_json
 from ..interrupt import stop_if_interrupted
-from ..records import ProfileError, first_line, read_bytes, read_json
+from ..records import first_line
 from .sources import ONNX, RELAX_JSON, SCRIPT, TORCH_EXPORT
 
 
@@ -57,10 +57,9 @@ def _onnx(path: Path) -> tvm.IRModule:
 
 
 def _torch_export(path: Path) -> tvm.IRModule:
-    import torch
+    from .saved_programs import load_program
 
-    logging.getLogger("torch.export").setLevel(logging.ERROR)  # it logs a traceback for a bad file
-    return from_exported_program(torch.export.load(path), keep_params_as_input=True)
+    return from_exported_program(load_program(path), keep_params_as_input=True)
 
 
 def _relax_json(path: Path) -> tvm.IRModule:

@@ -6,7 +6,8 @@ from typing import Any
 import tvm
 
 from ...decoder import from_transformers
-from ..records import ProfileError, first_line
+from ...stored import ProfileError
+from ..records import first_line
 from .presets import PRESETS
 
 

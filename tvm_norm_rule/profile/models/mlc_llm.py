@@ -18,7 +18,7 @@ from tvm.target import Target
 
 from ...mlc.hook import FIRST_SCHEDULING_PASS, inserting_passes, with_rule
 from ...pipeline import stock_scheduling
-from ..records import ProfileError
+from ...stored import ProfileError
 from .model import Entry, Model, entries_of, take_refusals
 
 _CACHE_MAKER = "create_tir_paged_kv_cache"

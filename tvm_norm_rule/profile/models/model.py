@@ -21,10 +21,11 @@ from ...pipeline import (
     stock_scheduling,
     to_kernels,
 )
+from ...stored import ProfileError
 from ...verdicts import DECLINED_ATTRIBUTE, explain_kernels
 from ...workarounds.kernels import RepairKernels
 from ...workarounds.weights import ReadWeightsInPlace
-from ..records import ProfileError
+from .fused_modules import keeping_modules
 
 _PROMPT = 128  # tokens, unless another `length` is asked for
 
@@ -65,12 +66,12 @@ def from_module(
     Stock gets the passes that `get_pipeline` has for other kernels, so the rule is not credited
     with what those save.
     """
-    stock = to_kernels(mod, target, stock_passes_to_kernels(target))
+    stock = to_kernels(mod, target, keeping_modules(stock_passes_to_kernels(target)))
     shipped = stock
     declined = dict[str, str]()
     if fuses:
         shipped, declined = take_refusals(
-            to_kernels(mod, target, passes_to_kernels(target)), target
+            to_kernels(mod, target, keeping_modules(passes_to_kernels(target))), target
         )
     return Model(
         stock,

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ..records import ProfileError, read_json
+from ...stored import ProfileError, read_json
 from .presets import PRESETS
 
 CONFIG = "a transformers config"

@@ -3,7 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from ..records import COLD_CACHE, Kernel, Profile, ProfileError, SweepKernel
+from ...stored import ProfileError
+from ..records import COLD_CACHE, Kernel, Profile, SweepKernel
+from .first_screen import from_to
 from .page import Column, Page, Table
 from .rows import Row, ratio
 
@@ -27,9 +29,11 @@ def compare(old: Profile, new: Profile, names: tuple[str, str], limit: float | N
         raise ProfileError(f"--max-regression cannot judge these two: {obstacle}")
     tables = []
     totals = []
+    codes = []
     for phase in dict.fromkeys(old.phases + new.phases):
         sides = [[kernel for kernel in p.kernels if kernel.phase == phase] for p in (old, new)]
         rows = [_row(*pair, is_timed) for pair in _pairs(*sides)]
+        codes += [row for pair in _pairs(*sides) if (row := _code_row(*pair))]
         rows.sort(key=lambda row: -abs(row["change"] or 0))
         tables.append(Table(phase, _TIMED if is_timed else _COUNTED, rows))
         totals += _totals(phase, sides, is_timed) if all(sides) else []
@@ -45,10 +49,9 @@ def compare(old: Profile, new: Profile, names: tuple[str, str], limit: float | N
     if not is_timed:
         notes.append("Not both were measured, so what is compared is counted: bytes and launches.")
     notes += [f"Beyond {limit:g}%: {regression}" for regression in regressions]
-    return Comparison(
-        Page("Two profiles compared", notes, [*tables, Table("Whole step", _TOTAL, totals)]),
-        regressions,
-    )
+    tables += [Table("Norm kernels: counted, old -> new", _CODE, codes)] if codes else []
+    tables.append(Table("Whole step", _TOTAL, totals))
+    return Comparison(Page("Two profiles compared", notes, tables), regressions)
 
 
 _FAILS = "fails now"
@@ -72,6 +75,14 @@ _COUNTED = [
     Column("New (MiB)", "new", ".3f"),
     _CHANGE,
     Column("Remark", "remark"),
+]
+_CODE = [
+    Column("Step", "function"),
+    _NAME,
+    Column("Access (B)", "access_bytes"),
+    Column("Barriers", "barriers"),
+    Column("Round trips", "round_trips"),
+    Column("Spills (B)", "spill_bytes"),
 ]
 _TOTAL = [Column("Of", "name"), Column("Old", "old", ".6g"), Column("New", "new", ".6g"), _CHANGE]
 
@@ -157,6 +168,17 @@ def _row(old: Kernel | None, new: Kernel | None, is_timed: bool) -> Row:
     elif is_timed and change and abs(change) <= max(row["old_spread"], row["new_spread"]):
         row["remark"] = "within the spread"
     return row
+
+
+def _code_row(old: Kernel | None, new: Kernel | None) -> Row | None:
+    """Compare the code of a norm. Its bytes and launches are the same under any schedule."""
+    if not (old and new and (old.is_norm or new.is_norm)):
+        return None
+    before, after = (kernel.variants[0].code for kernel in (old, new))
+    if not before or not after:
+        return None
+    changes = {c.key: from_to(before.get(c.key), after.get(c.key)) for c in _CODE[2:]}
+    return {"function": new.phase, "name": new.name, **changes}
 
 
 def _totals(phase: str, sides: list[list[Kernel]], is_timed: bool) -> list[Row]:

@@ -19,9 +19,14 @@ _STEP = Column("Step", "function")
 def lead_of(profile: Profile) -> list[str | Table]:
     steps = _figures_of_steps(profile)
     parts: list[str | Table] = [_basis(profile), _steps_table(profile, steps)]
-    norms = [kernel for kernel in profile.kernels if kernel.reference]
+    norms = [kernel for kernel in profile.kernels if kernel.is_norm]
     unchanged = [phase for phase, figures in steps.items() if _is_unchanged(figures)]
-    if norms and unchanged and profile.target == "cuda":
+    if any(norm.came_scheduled for norm in norms):
+        parts.append(
+            "The module came with the rule applied, so both sides are the same. For stock's "
+            "figures, profile it unscheduled, or --compare it with a build without the rule."
+        )
+    elif norms and unchanged and profile.target == "cuda":
         parts.append(
             f"In {' and '.join(unchanged)} the rule saves no launch and no byte: each norm that "
             "it takes is one kernel already. It changes how those kernels run."
@@ -33,7 +38,7 @@ def lead_of(profile: Profile) -> list[str | Table]:
 def replaced_table(profile: Profile) -> Table:
     """Return a row for each norm's kernel, and below it one for each kernel that it replaces."""
     rows = []
-    for norm in (kernel for kernel in profile.kernels if kernel.reference):
+    for norm in (kernel for kernel in profile.kernels if kernel.is_norm):
         rows.append({"function": norm.phase, "build": "ours", **_figures(norm, norm.count)})
         rows += [{"build": STOCK, **_figures(*each)} for each in _replaced_by(norm, profile)]
     counted = [Column("Access", "access"), Column("Barriers", "barriers", "d")]
@@ -94,6 +99,8 @@ def _steps_table(profile: Profile, steps: dict[str, dict[str, Row]]) -> Table:
 
 def _replaced_by(norm: Kernel, profile: Profile) -> list[tuple[Kernel, int]]:
     """Return the stock build's kernels that do its work, each with so many of its calls."""
+    if norm.came_scheduled:
+        return []
     if not norm.replaces:  # a stored profile may not say
         return [(norm.as_stock, norm.as_stock.count)] if norm.variant(STOCK) else []
     named = {kernel.name: kernel for kernel in profile.all_kernels if kernel.phase == norm.phase}
@@ -120,7 +127,7 @@ def _figures(kernel: Kernel, calls: int) -> Row:
 def _norms_table(profile: Profile) -> Table:
     rows: list[Row] = []
     for phase in profile.phases:
-        norms = [k for k in profile.kernels if k.phase == phase and k.reference]
+        norms = [k for k in profile.kernels if k.phase == phase and k.is_norm]
         norms.sort(key=lambda kernel: (-kernel.count, -kernel.bytes))
         shown = len(norms) if len(norms) <= _MOST_NORM_ROWS else _MOST_NORM_ROWS - 1
         rows += [_change_of(norm, profile) for norm in norms[:shown]]
@@ -147,17 +154,20 @@ def _change_of(norm: Kernel, profile: Profile) -> Row:
         amounts = (row[key] * (row["calls"] if is_for_one_call else 1) for row in stock)
         return ratio(sum(amounts), norm.count)
 
+    def change(old: Any, new: Any, text: Callable[[float], str] = _count_text) -> str | None:
+        return from_to(new if norm.came_scheduled else old, new, text)
+
     narrowest = min(filter(None, (row["access_bytes"] for row in stock)), default=None)
     return {
         "function": norm.phase,
         "name": norm.name,
         "calls": norm.count,
-        "launches": _from_to(total("launches"), ours["launches"]),
-        "bytes": _from_to(total("mib"), ours["mib"], partial(size_text, digits=0)),
-        "time": _from_to(total("ms"), ours["ms"], time_text),
-        "access": _from_to(narrowest, ours["access_bytes"]),
-        "barriers": _from_to(total("barriers", is_for_one_call=True), ours["barriers"]),
-        "trips": _from_to(total("trips", is_for_one_call=True), ours["trips"]),
+        "launches": change(total("launches"), ours["launches"]),
+        "bytes": change(total("mib"), ours["mib"], partial(size_text, digits=0)),
+        "time": change(total("ms"), ours["ms"], time_text),
+        "access": change(narrowest, ours["access_bytes"]),
+        "barriers": change(total("barriers", is_for_one_call=True), ours["barriers"]),
+        "trips": change(total("trips", is_for_one_call=True), ours["trips"]),
     }
 
 
@@ -166,7 +176,7 @@ def _count_text(count: float) -> str:
     return f"{round(count, 1):g}"
 
 
-def _from_to(old: Any, new: Any, text: Callable[[float], str] = _count_text) -> str | None:
+def from_to(old: Any, new: Any, text: Callable[[float], str] = _count_text) -> str | None:
     """Write a change. What stays the same is written once, and what is not known as "?"."""
     if old is None and new is None:
         return None
@@ -176,7 +186,7 @@ def _from_to(old: Any, new: Any, text: Callable[[float], str] = _count_text) -> 
 def _declined(profile: Profile) -> str | Table:
     if any(kernel.declined for kernel in profile.kernels):
         return declined_table(profile)
-    has_norms = any(kernel.reference for kernel in profile.kernels)
+    has_norms = any(kernel.is_norm for kernel in profile.kernels)
     return "No norm is left to TVM." if has_norms else "No norm was found."
 
 
@@ -204,8 +214,11 @@ def _costliest_table(profile: Profile) -> Table:
         heading = {"total_ms": "Time", "total_floor_ms": "Floor", "total_mib": "Bytes"}[key]
         cost = [Column(heading, key, SIZE if key == "total_mib" else TIME)]
         cost.append(Column("Of step (%)", "percent", ".1f"))
-    columns = [_STEP, Column("Kernel", "name"), Column("Calls", "count", "d"), *cost]
-    columns += [Column("Bound", "bound"), Column("Blocks", "blocks", "d")]
+    columns = [_STEP, Column("Kernel", "name"), Column("Module", "module")]
+    columns += [Column("Calls", "count", "d"), *cost]
+    columns.append(Column("Bound", "bound"))
+    if not any(row["module"] for row in rows):  # or a terminal has no room for it
+        columns.append(Column("Blocks", "blocks", "d"))
     columns.append(Column("SMs used (%)", "of_card", ".0f"))
     return Table("Costliest kernels, with the rule", _with_values(columns, rows), rows)
 

@@ -5,7 +5,8 @@ import textwrap
 from collections.abc import Callable
 from typing import Any
 
-from ..records import Profile, ProfileError
+from ...stored import ProfileError
+from ..records import Profile
 from .page import size_text, time_text
 from .render import printable, wrapped
 from .rows import Row, card_of, cost_key, kernel_rows
@@ -44,7 +45,7 @@ def draw(profile: Profile, file_type: str, fill: Callable[[Any, Any], None]) -> 
 
 def draw_steps(figure: Any, profile: Profile) -> None:
     """Draw the steps one above the other, so that each has the whole width for its names."""
-    norms = {(kernel.phase, kernel.name) for kernel in profile.kernels if kernel.reference}
+    norms = {(kernel.phase, kernel.name) for kernel in profile.kernels if kernel.is_norm}
     shown = {}
     for phase in profile.phases:
         ranked = list(enumerate(kernel_rows(profile, phase)))

@@ -42,7 +42,7 @@ def wrapped(text: str, width: int) -> str:
     pieces = []
     for name in re.findall(r"[^ +]*[ +]*", text):
         is_too_long = len(name.rstrip()) > width
-        pieces += re.findall(r"[^_]*_*", name) if is_too_long else [name]
+        pieces += re.findall(r"[^_./]*[_./]*", name) if is_too_long else [name]
     lines = [""]
     for piece in filter(None, pieces):
         if lines[-1] and len(lines[-1] + piece.rstrip()) > width:

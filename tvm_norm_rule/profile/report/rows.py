@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..cards import floor_of, resident_warps, share_of_card
-from ..records import COPY, NOT_COUNTED, RULE, STOCK, Argument, Card, Kernel, Profile
+from ..records import COPY, NOT_COUNTED, RULE, STOCK, Argument, Card, Kernel, ModelStep, Profile
 
 Row = dict[str, Any]
 # Profiles without steps were made with the bytes over this card's bandwidth as each floor.
@@ -60,7 +60,16 @@ def plain_rows(profile: Profile) -> list[Row]:
     for row in (row for row in rows if row["memory_mib"] is None):
         nothing = dict.fromkeys(("memory_mib", "floor_ms", "total_floor_ms"), 0.0)
         row.update(nothing, shape="", error=NOT_COUNTED, percent=None if plain.measured else 0.0)
-    added = ("total_mib", "bound", "of_floor", "typed_shape", "blocks", "warps", "of_card")
+    added = (
+        "module",
+        "total_mib",
+        "bound",
+        "of_floor",
+        "typed_shape",
+        "blocks",
+        "warps",
+        "of_card",
+    )
     return [{key: value for key, value in row.items() if key not in added} for row in rows]
 
 
@@ -87,11 +96,40 @@ def _kernel_row(kernel: Kernel, card: Card | None) -> Row:
         "of_floor": ratio(floor_us, time_us, 100),
         "shape": shape_text(kernel.arguments) or unknown,
         "error": variant.error,
+        "module": module_text(kernel.modules),
         "typed_shape": shape_text(kernel.arguments, has_types=True) or unknown,
         "blocks": kernel.grid and kernel.grid.blocks,
         "warps": card and resident_warps(kernel, card),
         "of_card": ratio(share_of_card(kernel, card), 0.01) if card else None,
     }
+
+
+def pattern_of(module: str) -> str:
+    """Return `layers.*.mlp` for `layers.3.mlp`, so that all layers have one row."""
+    return re.sub(r"(?<=[./_])\d+(?=[./]|$)", "*", module)
+
+
+def module_text(modules: list[str]) -> str | None:
+    first, *others = dict.fromkeys(map(pattern_of, modules)) or [None]
+    return f"{first} and {len(others)} more" if others else first
+
+
+def module_rows(profile: Profile, step: ModelStep) -> list[Row]:
+    """Return what each module's calls cost together, the costliest first."""
+    card = card_of(profile)
+    cost = cost_key(profile)
+    kernels = [kernel for kernel in profile.kernels if kernel.phase == step.name]
+    of_one_call = [_kernel_row(replace(kernel, count=1), card) for kernel in kernels]
+    rows: dict[str, Row] = {}
+    for at, module in zip(step.order, step.modules):
+        name = pattern_of(module) or "(unknown)"
+        row = rows.setdefault(name, {"module": name, "launches": 0, "total_mib": 0, cost: 0})
+        row["launches"] += kernels[at].launches or 1
+        for key in {"total_mib", cost}:
+            row[key] += of_one_call[at][key] or 0
+    total = sum(row[cost] for row in rows.values())
+    shares = (row | {"percent": ratio(row[cost], total, 100)} for row in rows.values())
+    return sorted(shares, key=lambda row: -row[cost])
 
 
 def norm_rows(profile: Profile) -> list[Row]:
@@ -109,7 +147,7 @@ def norm_rows(profile: Profile) -> list[Row]:
             **(variant.code or {}),
         }
         for kernel in profile.kernels
-        if kernel.reference
+        if kernel.is_norm
         for variant in map(kernel.variant, (STOCK, RULE))
         if variant
     ]
@@ -142,7 +180,7 @@ def _totals(kernels: list[Kernel], card: Card | None, is_stock: bool) -> dict[st
     totals = dict.fromkeys(("Launches", "Bytes (MiB)", "Floor (ms)", "Time (ms)"), 0.0)
     for kernel in kernels:
         has_failed = any(own.error for own in kernel.variants if own.role in ("rule", "stock"))
-        kernel = kernel.as_stock if is_stock else kernel
+        kernel = kernel.as_stock if is_stock and not kernel.came_scheduled else kernel
         count = kernel.count
         totals["Launches"] += count * (kernel.launches or 1)
         totals["Bytes (MiB)"] += count * kernel.bytes / 2**20

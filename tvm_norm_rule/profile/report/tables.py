@@ -3,13 +3,14 @@
 from dataclasses import replace
 
 from ..cards import describe
-from ..records import COPY, EMPTY, Profile, Sweep
+from ..records import COPY, EMPTY, ModelStep, Profile, Sweep
 from .first_screen import declined_table, lead_of, replaced_table
 from .page import SIZE, TIME, Column, Page, Table
-from .rows import Row, card_of, cost_key, kernel_rows, norm_rows, step_rows
+from .rows import Row, card_of, cost_key, kernel_rows, module_rows, norm_rows, step_rows
 
 _NAME = Column("Name", "name")
 _STEP = Column("Step", "function")
+_MODULE = Column("Module", "module")
 _COUNT = Column("Count", "count", "d")
 _PERCENT = Column("Pct (%)", "percent", ".2f")
 _BOUND = Column("Bound", "bound")
@@ -39,6 +40,7 @@ _AGAINST_FLOORS = [
 ]
 _GRIDS = [
     _NAME,
+    _MODULE,
     Column("Blocks", "blocks", "d"),
     Column("Warps", "warps", "d"),
     Column("SMs used (%)", "of_card", ".0f"),
@@ -81,6 +83,7 @@ def model_page(profile: Profile) -> Page:
     steps = {phase: kernel_rows(profile, phase) for phase in profile.phases}
     tables = [
         *(table for phase, rows in steps.items() for table in _step_tables(profile, phase, rows)),
+        *(_modules_table(profile, step) for step in profile.steps),
         *_norm_tables(profile),
         declined_table(profile),
         Table("Whole step", _WHOLE_STEP, step_rows(profile)),
@@ -110,6 +113,13 @@ def _step_tables(profile: Profile, phase: str, rows: list[Row]) -> list[Table]:
     return [Table(phase, columns, with_total)]
 
 
+def _modules_table(profile: Profile, step: ModelStep) -> Table:
+    costs = {"total_ms": Column("Time", "total_ms", TIME), "total_floor_ms": _TOTAL_FLOOR}
+    columns = [_MODULE, Column("Launches", "launches", "d"), Column("Bytes", "total_mib", SIZE)]
+    columns += [cost for key, cost in costs.items() if key == cost_key(profile)]
+    return Table(f"{step.name}: by module", [*columns, _PERCENT], module_rows(profile, step))
+
+
 def _norm_tables(profile: Profile) -> list[Table]:
     norms = norm_rows(profile)
     names = [_STEP, _NAME, VARIANT_COLUMN]
@@ -118,7 +128,7 @@ def _norm_tables(profile: Profile) -> list[Table]:
         floors = [
             {"function": k.phase, "name": k.name, "variant": name, "time_us": k.time_us(name)}
             for k in profile.kernels
-            if k.reference
+            if k.is_norm
             for name in (COPY, EMPTY)
         ]
         order = [(row["function"], row["name"]) for row in norms]

@@ -1,6 +1,7 @@
 """Writes a measured step in Chrome's trace format, which Perfetto opens."""
 
 import json
+from itertools import zip_longest
 from typing import Any
 
 from ..records import Profile
@@ -16,7 +17,8 @@ def chrome_trace(profile: Profile) -> str:
         events.append(_name("thread_name", track, step.name))
         kernels = [kernel for kernel in profile.kernels if kernel.phase == step.name]
         start = 0
-        for kernel in (kernels[at] for at in step.order):
+        for at, module in zip_longest(step.order, step.modules):
+            kernel = kernels[at]
             variant = kernel.variants[0]
             # In whole nanoseconds, or rounding would make neighbours overlap.
             length = round(1e3 * (kernel.time_us(variant.name) or 0))
@@ -24,6 +26,7 @@ def chrome_trace(profile: Profile) -> str:
                 "shape": shape_text(kernel.arguments),
                 "bytes": kernel.bytes,
                 "TVM's name": kernel.symbol,
+                **({"module": module} if module else {}),
             }
             event = {
                 "name": kernel.name,

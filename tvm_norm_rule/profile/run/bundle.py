@@ -17,9 +17,10 @@ from pathlib import Path
 import tvm
 
 from ...cuda import nvrtc
+from ...stored import ProfileError
 from ..interrupt import stop_if_interrupted
 from ..output import real_path
-from ..records import Profile, ProfileError, read_profile
+from ..records import Profile, read_profile
 
 MANIFEST = "manifest.json"
 

@@ -19,7 +19,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..records import Kernel, ProfileError, decode
+from ...stored import ProfileError, decode
+from ..records import Kernel
 from .bench import Bench, Settings
 from .clocks import Reading
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import IO, Any
 
-from ..records import Kernel, ProfileError, decode, first_line
+from ...stored import ProfileError, decode
+from ..records import Kernel, first_line
 from . import bundle
 from .bench import DeviceLost, Settings
 from .machine import NoMachine, arch_of, find_machine
