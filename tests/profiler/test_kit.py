@@ -13,6 +13,7 @@ from tvm_norm_rule.kit import cute_library, pack, step_peers
 from tvm_norm_rule.kit.results import read_results
 from tvm_norm_rule.kit.stages import ORDER
 from tvm_norm_rule.kit.step_recipe import random_decoder, text_of
+from tvm_norm_rule.plan_file import read_plan_file
 
 # It stands in for the tool's command line only. The stand-in driver does the checking.
 SANITIZER = """#!/bin/sh
@@ -92,7 +93,9 @@ def test_it_runs_every_stage_in_order_and_resumes_on_a_fresh_machine(kit, tmp_pa
         for name in ORDER
         for index in range(done[name], results.stages[name].total)
     ]
-    assert sorted(os.listdir(tmp_path / "second")) == ["report.md", "results.json"]
+    assert sorted(os.listdir(tmp_path / "second")) == ["plans.json", "report.md", "results.json"]
+    (entry,) = read_plan_file(tmp_path / "second/plans.json").entries
+    assert entry.norms.width == 128 and len(entry.kernels[0].times) > 1
     report = (tmp_path / "second/report.md").read_text()
     for words in (
         "Clocks: multi",

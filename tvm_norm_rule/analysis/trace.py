@@ -9,13 +9,12 @@ from tvm import tirx
 
 from .. import compat
 from ..compat import Buffer, Expr, Op
-from ..ir.graph import Branch, Reducer, Value, ancestry, is_call, is_operation
+from ..ir.graph import Branch, Reducer, Value, ancestry, is_call
 from ..ir.index import (
     COLUMN,
     ONE,
     ZERO,
     Atom,
-    Axis,
     Index,
     Predicate,
     axis,
@@ -26,13 +25,19 @@ from ..ir.index import (
 )
 from ..ir.norm import Check
 from ..ir.refusal import Cause, Declined
-from ..ir.values import HALF_TYPES, ValueFactory, check_depth, literal_of, lookup
+from ..ir.values import HALF_TYPES, ValueFactory, check_depth, lookup
 from .indices import MAX_KEY_LENGTH, arithmetic, chosen
-from .producers import Producer, same_element
+from .producers import Producer
 from .program import Box, Loops, Point, Program
+from .reductions import (
+    in_memory_order,
+    is_count,
+    is_exact_in_float32,
+    is_group,
+    place_and_columns,
+    read_reduction,
+)
 
-# A group's threads are neighbours within one warp, at 4 elements each or more.
-GROUP_SIZES = (2, 4, 8, 16, 32, 64, 128)
 # Each concatenation can double the places at which an earlier tensor is needed.
 _MAX_READS = 3000
 
@@ -202,12 +207,12 @@ class Tracer:
             return False
         if "float" not in str(producer.store.buffer.dtype):
             return True
-        place, along = _place_and_columns(loops)
-        return not (along and _is_group(along, self._program.width(producer), place))
+        place, along = place_and_columns(loops)
+        return not (along and is_group(along, self._program.width(producer), place))
 
     def _unrolled(self, iteration: _Iteration) -> Value:
         producer = iteration.producer
-        op, _, term = _read_reduction(producer)
+        op, _, term = read_reduction(producer)
         extents = [self._sizes.extents(producer)[loop] for loop in producer.reduced]
         dtype = str(producer.store.buffer.dtype)
         # As any 16-bit sum, it is rounded once.
@@ -225,18 +230,18 @@ class Tracer:
         if width == 0:
             raise Declined(Cause.UNSUPPORTED, "its rows are empty")
         producer = iteration.producer
-        op, identity, term = _read_reduction(producer)
+        op, identity, term = read_reduction(producer)
         # If which result is needed depends on the column, each covers just a group of columns.
-        place, along = _place_and_columns(iteration.loops)
+        place, along = place_and_columns(iteration.loops)
         if along:
-            if not _is_group(along, width, place):
+            if not is_group(along, width, place):
                 raise not_row_wise()
             position = next(iter(along)).index % width
             is_term = ONE
         else:
             position, is_term = self._column_of_term(width)
 
-        reduced = _in_memory_order(producer, term)
+        reduced = in_memory_order(producer, term)
         extents = [self._sizes.extents(producer)[loop] for loop in reduced]
         loops = iteration.loops | dict(zip(reduced, digits(position, extents)))
         self._open_reductions += 1
@@ -244,10 +249,8 @@ class Tracer:
         self._open_reductions -= 1
         value = self._make.branch(is_term, value, self._make.constant(identity, value.dtype))
         reducer = Reducer(op, identity, width.constant if along else None)
-        if op is Op.ADD and _is_count(value):  # as of a mask; the kernel sums only floats
-            counted = self._make.cast(
-                value, "float32" if _is_exact_in_float32(width) else "float64"
-            )
+        if op is Op.ADD and is_count(value):  # as of a mask; the kernel sums only floats
+            counted = self._make.cast(value, "float32" if is_exact_in_float32(width) else "float64")
             return self._make.cast(self._make.reduce(reducer, counted, along), value.dtype)
         return self._make.reduce(reducer, value, along)
 
@@ -447,60 +450,3 @@ def _decided(condition: Index, known: Atom, truth: int) -> Index:
     """Return the condition with 0 or 1 in place of one of its predicates."""
     with_it = condition.where(lambda factors: known in factors)
     return condition - with_it + (with_it.divided(known.index) or ZERO) * truth
-
-
-def _place_and_columns(loops: Loops) -> tuple[list[Index], set[Axis]]:
-    """Return which result of a reduction is needed, and the columns on which that depends."""
-    place = [index.without_promises for index in loops.values()]
-    return place, {each for index in place for each in index.axes if each.is_column}
-
-
-def _is_group(along: set[Axis], size: Index, place: list[Index]) -> bool:
-    """Return whether `place` is the same within each group of so many neighbouring columns."""
-    column, *others = along
-    count = column.extent.divided(size)
-    if others or size.constant not in GROUP_SIZES or count is None:
-        return False
-    member = axis("member", size)
-    in_groups = {column: axis("group", count) * size + member}
-    return not any(member.axes & index.substituted(in_groups).axes for index in place)
-
-
-def _is_count(term: Value) -> bool:
-    return "int" in term.dtype and is_operation(term, Op.CAST) and term.args[0].dtype == "bool"
-
-
-def _is_exact_in_float32(count: Index) -> bool:
-    return count.constant is not None and count.constant <= 1 << 24
-
-
-def _read_reduction(producer: Producer) -> tuple[Op, float, Expr]:
-    """Return the op, identity and term of `total = identity; total = op(total, term)`."""
-    update = producer.resolve(producer.store.value)
-    identity = literal_of(producer.init)
-    op = compat.op_of(update)
-    if op and identity is not None and (op in (Op.MAX, Op.MIN) or (op is Op.ADD and identity == 0)):
-        for total, term in ((update.a, update.b), (update.b, update.a)):
-            is_load = isinstance(total, compat.Load)
-            if is_load and same_element(compat.loaded_buffer(total), total.indices, producer.store):
-                return op, identity, term
-    reason = f"the reduction {producer.name} is no sum from 0, maximum or minimum"
-    raise Declined(Cause.UNSUPPORTED, reason)
-
-
-def _in_memory_order(producer: Producer, term: Expr) -> list[tirx.Var]:
-    """Return the reduced loops, ordered as they index what is summed."""
-    if len(producer.reduced) < 2:
-        return list(producer.reduced)
-    reduced = set(producer.reduced)
-    orders = [list(producer.reduced)]
-
-    def visit(node: Any) -> None:
-        if isinstance(node, compat.Load):
-            indices = (producer.resolve(index) for index in node.indices)
-            order = list(dict.fromkeys(index for index in indices if index in reduced))
-            if len(order) == len(reduced):
-                orders.append(order)
-
-    compat.walk(tirx.Evaluate(term), visit)
-    return orders[-1]

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from tvm import relax
 
-from ..analysis.placement import MAX_PARTS
+from ..analysis.needs import MAX_PARTS
 from ..compat import tensor_dtype
 from .graph import RESHAPES, Node, Region, in_order
 from .seeds import Seed

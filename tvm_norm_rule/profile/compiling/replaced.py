@@ -8,7 +8,7 @@ that does another's work has all of that one's sources.
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from .calls import KernelCall, Memory
+from .walks import KernelCall, Memory
 
 # A call, with what is the same for all calls of the same kernel on the same shapes.
 Keyed = tuple[object, KernelCall]

@@ -31,12 +31,13 @@ from ..records import (
     first_line,
 )
 from .builder import Builder
-from .calls import KernelCall, Walk, walk
+from .calls import walk
 from .candidates import Tunable, add_candidates, add_dependent_launch, sequence_of
 from .places import names_a_norm, names_of, untied, with_operator
 from .replaced import Keyed, successors
 from .traffic import Traffic, traffic
 from .views import with_reshapes_as_views
+from .walks import KernelCall, Walk
 from .work import Launch, operations
 
 logger = logging.getLogger("tvm_norm_rule.profile")
