@@ -21,7 +21,7 @@ def to_be_timed(profile: Profile) -> Profile:
         replace(kernel, variants=[v for v in kernel.variants if v.role in _OWN_ROLES])
         for kernel in sorted(norms, key=lambda kernel: groups.index(kernel.norms))
     ]
-    return replace(profile, kernels=kernels, replaced=[], steps=[])
+    return replace(profile, kernels=kernels, replaced=[])
 
 
 def opened(path: Path, gpu: str, arch: str) -> PlanFile:

@@ -7,7 +7,7 @@ from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm import relax
+from tvm import relax, tirx
 from tvm.ir.transform import Pass
 from tvm.target import Target
 
@@ -73,15 +73,30 @@ def from_module(
         shipped, declined = take_refusals(
             to_kernels(mod, target, keeping_modules(passes_to_kernels(target))), target
         )
+    repaired = _with_repairs_by_name(stock, target)
     return Model(
-        stock,
-        shipped,
+        repaired,
+        _with_repairs_by_name(shipped, target) if fuses else repaired,
         entries,
         declined,
         [*stock_scheduling(target), RepairKernels()],
         lambda: tvm.compile(mod, target, relax_pipeline=get_pipeline(target)),
         default=_with_copies_of_weights(mod, target),
     )
+
+
+def _with_repairs_by_name(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
+    """Repair the kernels that came scheduled, such as cumsum. Built alone, each loses its name."""
+    scheduled = {
+        name: func
+        for name, func in mod.functions_items()
+        if isinstance(func, tirx.PrimFunc) and compat.is_scheduled(func)
+    }
+    repair: Pass = RepairKernels()
+    mod = mod.clone()
+    with target:
+        mod.update(repair(tvm.IRModule(scheduled)))
+    return mod
 
 
 def _with_copies_of_weights(mod: tvm.IRModule, target: Target) -> tvm.IRModule | None:

@@ -145,7 +145,7 @@ def _grids_table(phase: str, rows: list[Row]) -> Table:
     return Table(f"{phase}: grids", known, rows)
 
 
-def notes_of(profile: Profile) -> list[str]:
+def notes_of(profile: Profile, has_floors: bool = True) -> list[str]:
     """Return what a reader needs in order to trust the tables."""
     notes = [
         f"{key.capitalize()}: {value}" for key, value in profile.environment.items()
@@ -155,7 +155,7 @@ def notes_of(profile: Profile) -> list[str]:
     notes += [
         f"Timing: {method}; median of interleaved samples, IQR as spread." for method in methods
     ]
-    if not isinstance(profile, Sweep):
+    if not isinstance(profile, Sweep) and has_floors:
         card = card_of(profile)
         hint = "There are no floors, as the GPU is not a known one: give --card or --bandwidth."
         notes += (

@@ -40,10 +40,9 @@ def tuned_page(profile: Profile, plans: PlanFile, path: Path) -> Page:
     ]
     tables = [table for table in tables if table.rows]
     usage = f"Build with them by compile(mod, target, plan={str(path)!r})."
-    failures = [note for note in notes_of(profile) if note.startswith("Failed:")]
-    return Page(
-        f"Tuning {profile.title}", notes_of(profile), tables, [lead, *failures, *tables, usage]
-    )
+    notes = notes_of(profile, has_floors=False)
+    failures = [note for note in notes if note.startswith("Failed:")]
+    return Page(f"Tuning {profile.title}", notes, tables, [lead, *failures, *tables, usage])
 
 
 def _plan_row(kernel: Kernel, entry: Entry) -> Row:
