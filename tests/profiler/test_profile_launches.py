@@ -31,8 +31,8 @@ def test_a_reshape_counts_as_a_launch_just_if_it_is_one(length, no_gpu):
 @pytest.mark.standin
 def test_a_cumsum_is_counted_and_run_as_a_build_has_it():
     """It launches in loops on the host, and races unless it is repaired."""
-    mod = relax_module(lambda x: op.cumsum(x, -1), x=((2, 600), "float32"))
+    mod = relax_module(lambda x: op.cumsum(x + x, -1), x=((2, 600), "float32"))
     model = Model(mod)
     model.run(np.ones((2, 600), "float32"))
-    (kernel,) = profile_model(mod).kernels
-    assert (kernel.launches, kernel.variants[0].error) == (model.launches, None)
+    _, kernel = profile_model(mod).kernels
+    assert (kernel.launches, kernel.variants[0].error) == (model.launches - 1, None)
