@@ -63,8 +63,9 @@ def test_it_shares_the_launch_of_the_norm(name):
 
 
 @pytest.mark.parametrize("name", ["mx tiled", "mx tiled by assignment", "nvfp4 tiled"])
-def test_tiles_are_filled_with_zeros_beyond_the_last_token_and_the_last_scale(name):
-    check(neighbours.token_cases(tokens=130, width=96)[name])
+@pytest.mark.parametrize("tokens", [1, 130])
+def test_tiles_are_filled_with_zeros_beyond_the_last_token_and_the_last_scale(name, tokens):
+    check(neighbours.token_cases(tokens, width=96)[name])
 
 
 @pytest.mark.parametrize(

@@ -75,9 +75,8 @@ def needs_of_outputs(program: Program) -> list[Needs]:
 
 def _padding_of_scales(value: Value) -> Branch | None:
     """Return the choice between what comes from a maximum and what needs no reduction, if any."""
-    while len(value.args) == 1 and not isinstance(
-        value, Reduction
-    ):  # a conversion, or a view of the bits
+    # A conversion or a view of the bits may follow the padding.
+    while len(value.args) == 1 and not isinstance(value, Reduction):
         (value,) = value.args
     if not isinstance(value, Branch):
         return None

@@ -58,8 +58,21 @@ class Box:
 
     def sides_of(self, test: Predicate) -> list["Box"]:
         """Return the points at which `test` holds and the others, however they lie in the box."""
-        sides = (test.index, negated(test))
-        return [replace(self, conditions=(*self.conditions, side)) for side in sides]
+        sides = ((*self.conditions, side) for side in (test.index, negated(test)))
+        return [replace(self, conditions=each)._without_pinned_axes() for each in sides]
+
+    def _without_pinned_axes(self) -> "Box":
+        """Drop the axes that its last condition holds at 0, as where there is just one token."""
+        divisions = [atom.index for atom in self.conditions[-1].atoms if isinstance(atom, Division)]
+        finer = refine(self.axes, divisions)
+        box = self.substituted(finer.old, finer.axes)
+        test = box.conditions[-1].predicate
+        terms = test.tested.terms.items() if test else ()
+        pinned = {factors[0] for factors, n in terms if len(factors) == 1 and n < 0}
+        if not terms or len(pinned) < len(terms) or not pinned <= set(box.axes):
+            return self
+        values = {each: ZERO for each in box.axes if each in pinned}
+        return box.substituted(values, [each for each in box.axes if each not in pinned])
 
     def keeps_below(self, index: Index, limit: Index) -> bool:
         """Return whether the index lies in [0, limit) at each of its points."""

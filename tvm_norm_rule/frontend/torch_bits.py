@@ -64,14 +64,19 @@ def _int(number: int) -> relax.Expr:
 
 def to_e8m0(builder: relax.BlockBuilder, x: relax.Expr) -> relax.Expr:
     """Return the bits of the nearest power of two, as PyTorch rounds. The sign is dropped."""
-    bits = emit_bit_cast(builder, converted(builder.emit, x, "float32"), "int32")
-    magnitude = builder.emit(op.bitwise_and(bits, _int(0x7FFFFFFF)))
+
+    def word(number: int) -> relax.Expr:
+        return relax.const(number, "uint32")
+
+    # Unsigned, as TVM 0.26 raises for this mask on an int32.
+    bits = emit_bit_cast(builder, converted(builder.emit, x, "float32"), "uint32")
+    magnitude = builder.emit(op.bitwise_and(bits, word(0x7FFFFFFF)))
     # Half of a step rounds up. Only among the subnormals does that tie go down.
     half = 1 << (_MANTISSA_BITS - 1)
-    largest = _int(_NAN_EXPONENT << _MANTISSA_BITS)
-    exponent = op.right_shift(op.minimum(magnitude, largest) + _int(half), _int(_MANTISSA_BITS))
-    is_lowest = op.less_equal(magnitude, _int(half))
-    return builder.emit(op.astype(op.where(is_lowest, _int(0), exponent), "uint8"))
+    largest = word(_NAN_EXPONENT << _MANTISSA_BITS)
+    exponent = op.right_shift(op.minimum(magnitude, largest) + word(half), word(_MANTISSA_BITS))
+    is_lowest = op.less_equal(magnitude, word(half))
+    return builder.emit(op.astype(op.where(is_lowest, word(0), exponent), "uint8"))
 
 
 def from_e8m0(builder: relax.BlockBuilder, x: relax.Expr, dtype: str) -> relax.Expr:

@@ -56,8 +56,10 @@ def enter(plans: PlanFile, profile: Profile, done: int) -> None:
         if kernel.norms is None:
             continue
         entry = plans.entry_for(kernel.norms)
-        entry.kernels = [each for each in entry.kernels if each.name != name]
-        entry.kernels.append(_timed(name, kernel))
+        timed = _timed(name, kernel)
+        # Two models may have files of one name.
+        others = (each for each in entry.kernels if (each.name, each.shape) != (name, timed.shape))
+        entry.kernels = [*others, timed]
         if kernel.norms not in waiting and profile.measured:
             entry.plan = entry.winner()
 

@@ -207,6 +207,10 @@ Arithmetic OnIntegers(const Instruction& i, Integer n) {
     U flip = n.is_signed ? U(1) << 63 : 0;
     WHOLE("setp", Holds(relation, n(a) ^ flip, n(b) ^ flip));
   }
+  if (i.words.size() == 4 && i.words[2] == "u32" && i.words[3] == "u32") {
+    int first = i.has("hi") ? 16 : 0;  // which two bytes of b the halves of a are multiplied by
+    WHOLE("dp2a", (a & 0xFFFF) * (b >> first & 255) + (a >> 16 & 0xFFFF) * (b >> first >> 8 & 255) + c);
+  }
   if (i.has("hi")) {
     WHOLE("mul", n.wide(a) * n.wide(b) >> n.bits);
     WHOLE("mad", (n.wide(a) * n.wide(b) >> n.bits) + c);
