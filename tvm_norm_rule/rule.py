@@ -24,7 +24,7 @@ from .schedule.device import Device
 from .schedule.launches import Arrangement, arrange, candidate_choices
 from .schedule.layout import Choices
 from .schedule.plan import Asked, Plan
-from .schedule.request import Request, requests_in
+from .schedule.request import Request, is_label, requests_in
 from .workarounds.single_terms import schedule_with_single_terms
 
 logger = logging.getLogger("tvm_norm_rule")
@@ -48,7 +48,7 @@ class NormRule(GPUScheduleRule):
 
     def __init__(self, plan: Asked = None, *, dependent_launch: bool = False) -> None:
         self._tuned_on: set[tuple[str, str]] = set()  # each plan file, and its architecture
-        if isinstance(plan, (str, os.PathLike)):
+        if isinstance(plan, (str, os.PathLike)) and not is_label(plan):
             path = Path(plan)
             plan, arch = requests_in(path)
             self._tuned_on.add((str(path), arch))

@@ -30,6 +30,10 @@ class Norms(NamedTuple):
         return f"{self.kind} of {width}"
 
 
+def is_label(text: object) -> bool:
+    return isinstance(text, str) and _LABEL.fullmatch(text.strip()) is not None
+
+
 def label_of(settings: "Layout | Request") -> str:
     """Name what can be tuned, as in "256x1 early"."""
     # PACKED and REREAD count as late, as only the registers decide between those three.
