@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from tvm import tirx
 from tvm.s_tir.dlight.gpu.base import GPUScheduleRule
@@ -52,6 +53,7 @@ class NormRule(GPUScheduleRule):
             path = Path(plan)
             plan, arch = requests_in(path)
             self._tuned_on.add((str(path), arch))
+        given: tuple[Any, ...]
         given = tuple(plan) if isinstance(plan, Iterable) else () if plan is None else (plan,)
         if not all(isinstance(each, (Plan, Request)) for each in given):
             raise TypeError(
@@ -64,7 +66,7 @@ class NormRule(GPUScheduleRule):
                 "dependent_launch=True beside it",
                 stacklevel=2,
             )
-        self.requests = tuple(
+        self.requests: tuple[Request, ...] = tuple(
             each.tuned(each.label) if isinstance(each, Plan) else each for each in given
         )
         self._tuned_on |= {(r.source, r.arch) for r in self.requests if r.source and r.arch}
