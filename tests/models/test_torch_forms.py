@@ -139,7 +139,7 @@ def beside_its_residual(roll):
 ROLLS = {
     "behind a norm": (lambda t, x, w: rms(x).roll(-1, 1) * w, 1),
     "in front of a norm": (lambda t, x, w: rms(x.roll((5, 64), (-2, -1))) * w, 1),
-    "two axes, beside a residual": (beside_its_residual(lambda y: y.roll((1, 8), (1, 2))), 2),
+    "two axes, beside a residual": (beside_its_residual(lambda y: y.roll((1, 8), (1, 2))), 1),
 }
 
 
@@ -177,4 +177,5 @@ def test_a_global_response_norm_is_two_launches():
         size = x.norm(p=2, dim=1, keepdim=True)
         return w * (x * (size / (size.mean(**LAST) + 1e-6))) + x
 
-    check(grn, random_inputs(), launches=2)
+    x, w = random_inputs()
+    check(grn, (x.repeat(1, 9, 1), w), launches=2)  # a short sum would join the second half

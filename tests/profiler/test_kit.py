@@ -98,7 +98,7 @@ def test_it_runs_every_stage_in_order_and_resumes_on_a_fresh_machine(kit, tmp_pa
     assert entry.norms.width == 128 and len(entry.kernels[0].times) > 1
     report = (tmp_path / "second/report.md").read_text()
     for words in (
-        "Clocks: multi",
+        "Clocks: SM",
         "not contested",
         "Best plan",
         "matches PyTorch",
