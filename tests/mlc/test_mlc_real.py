@@ -16,6 +16,7 @@ from tvm.s_tir import dlight as dl
 from tvm_norm_rule import standin
 from tvm_norm_rule.cuda import nvrtc
 from tvm_norm_rule.mlc import main, norm_rule
+from tvm_norm_rule.plan_file import Entry, PlanFile, TunedNorms
 
 pytest.importorskip("mlc_llm", reason="mlc-llm is not installed")
 
@@ -159,6 +160,23 @@ def test_dependent_launch_reads_only_the_norms_weights_early(runtime, tmp_path, 
         assert want.std() > 0 and got.tobytes() == want.tobytes()
     read = [standin.driver().standin_bytes_read_early(w.data_ptr()) > 0 for w in early.weights]
     assert read == [len(weight.shape) == 1 for weight in early.weights]
+
+
+def test_a_plan_file_changes_the_kernels_and_keeps_the_logits(runtime, tmp_path):
+    preset, changes, *_ = MODELS["qwen3"]
+    entry = Entry(TunedNorms("rms_norm", 1024, False, "float16"), "128x1 early streaming")
+    path = tmp_path / "plans.json"
+    path.write_text(PlanFile("a GPU", ARCH, "0.2.0", [entry]).to_json())
+    folders = tmp_path / "plain", tmp_path / "tuned"
+    logits = []
+    for folder, options in zip(folders, ("O0;norm_rule=1", f"O0;norm_plan={path};norm_rule=1")):
+        folder.mkdir()
+        runtime[0] = on_gpu(np.arange(5, dtype="int32"))
+        logits.append(build(folder, preset, changes, options, 1).run("prefill", 1024)[0])
+    assert logits[0].std() > 0
+    assert_close(logits[1], logits[0], "float16", steps=20)
+    streams = [b"ld.global.cs" in (folder / "model1.so").read_bytes() for folder in folders]
+    assert streams == [False, True]
 
 
 def chat_config(folder, preset, changes):
