@@ -5,9 +5,10 @@ import sys
 import types
 from importlib.machinery import ModuleSpec
 
+import numpy as np
 import pytest
 import tvm
-from support.cuda import TARGET, cuda_target
+from support.cuda import TARGET, Kernel, KernelFault, cuda_target
 from support.graphs import launches
 from support.norms import relax_module
 from tvm import relax
@@ -134,6 +135,32 @@ def test_a_cube_outside_the_norms_gets_the_safe_power_too(stand_in):
     assert any("T.pow" in kernel.script() for kernel in stand_in.build(mod))
     with mlc.norm_rule():
         assert not any("T.pow" in kernel.script() for kernel in stand_in.build(mod))
+
+
+def check_a_mask_behind_a_matmul(stand_in):
+    """dlight loads that mask two bytes at a time, and so past its end."""
+    x, m = np.random.default_rng(0).normal(size=(2, 64, 64)).astype("float32")
+    keep, got = x > 0, np.zeros_like(x)
+    square = ((64, 64), "float32")
+    mod = relax_module(
+        lambda x, m, keep: op.where(keep, op.matmul(x, m), x),
+        x=square,
+        m=square,
+        keep=((64, 64), "bool"),
+    )
+    Kernel(*stand_in.build(mod)).run(x, m, keep, got)
+    np.testing.assert_allclose(got, np.where(keep, x @ m, x), atol=1e-4)
+
+
+def test_the_other_kernels_stay_within_their_tensors(stand_in):
+    with mlc.norm_rule():
+        check_a_mask_behind_a_matmul(stand_in)
+
+
+@pytest.mark.standin
+def test_without_the_flag_tvm_still_reads_past_a_mask(stand_in):
+    with pytest.raises(KernelFault):
+        check_a_mask_behind_a_matmul(stand_in)
 
 
 def test_the_context_manager_nests_and_undoes_itself(stand_in):

@@ -31,6 +31,8 @@ def with_rule(
         if device.kind.name != "cuda":
             report(f"not applied, as the target is {device.kind.name} and the rule is for CUDA")
             return pipeline(mod)
+        from ..workarounds.kernels import repair_accesses
+
         # mlc-llm opens a PassContext of its own, and an outer one's instruments are never called.
         seen: list[str] = []
         instruments = list(context.instruments)
@@ -40,7 +42,7 @@ def with_rule(
         finally:
             context.override_instruments(instruments)
         _require_seen(FIRST_SCHEDULING_PASS, seen)
-        return mod
+        return repair_accesses(mod)
 
     return run
 

@@ -68,6 +68,21 @@ def _repaired(name: str, func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
     func = without_false_identities(func, is_for_cpu=target.kind.name == "llvm")
     if target.kind.name != "cuda":
         return with_emulated(with_library_calls(with_separate_starts(func)), NARROW_TYPES)
-    func = with_barriers_in_scan(name, sorting_nans_last(name, func))
-    func = with_guarded_results(without_bool_vectors(without_wide_extremes(func)))
-    return with_emulated(func, Device.of(target).emulated_types)
+    func = without_wide_extremes(sorting_nans_last(name, func))
+    return with_emulated(_with_sound_accesses(name, func), Device.of(target).emulated_types)
+
+
+def repair_accesses(mod: tvm.IRModule) -> tvm.IRModule:
+    """Repair only the races and the stray accesses of a module's scheduled CUDA kernels.
+
+    This is for a model whose arithmetic and indices are its own business, as mlc-llm's are.
+    """
+    mod = mod.clone()
+    for name, func in mod.functions_items():
+        if isinstance(func, tirx.PrimFunc) and NORM_ATTRIBUTE not in func.attrs:
+            mod[name] = _with_sound_accesses(name.name_hint, func)
+    return mod
+
+
+def _with_sound_accesses(name: str, func: tirx.PrimFunc) -> tirx.PrimFunc:
+    return with_guarded_results(without_bool_vectors(with_barriers_in_scan(name, func)))
