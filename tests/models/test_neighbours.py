@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import torch
 from support import neighbours
-from support.cuda import TARGET, Kernel, Model, scheduled
+from support.cuda import TARGET, Kernel, Model, checked, descriptor, on_gpu, scheduled
 from support.graphs import launches, lower
 from support.norms import numpy_type
 from support.programs import ROOT
 from tvm import relax
 
-from tvm_norm_rule import FuseNorms, explain, explain_module, from_exported_program
+from tvm_norm_rule import FuseNorms, explain, explain_module, from_exported_program, standin
 from tvm_norm_rule.compat import op_name
 
 pytestmark = [pytest.mark.models, pytest.mark.filterwarnings("ignore::FutureWarning")]
@@ -96,6 +96,26 @@ def test_a_long_row_is_summed_without_its_border(name, frames, count):
     (plan,) = explain_module(mod, TARGET).values()
     assert [layout.vector for layout in plan.layouts] == [8, 1] and plan.layouts[1].width == 202
     check(case._replace(launches=count), model=Model(mod))
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize(
+    ("frames", "before", "behind", "loaded"),
+    [(2, 2, 0, 2), (1, 2, 1, 1), (3, 1, 1, 3), (2, 0, 3, 2), (2, 5, 0, 4)],
+)
+def test_a_frame_is_loaded_once_for_up_to_three_repeats(frames, before, behind, loaded):
+    w = (neighbours.F16, (8,))
+    video = (neighbours.F16, (1, 8, frames, 240 // frames, 200))
+    case = neighbours.Case(
+        neighbours.bordered("replicate", (1, 1, 1, 1, before, behind)), [video, w, w]
+    )
+    inputs = neighbours.random_inputs(case)
+    model = Model(from_exported_program(neighbours.exported(case, inputs)))
+    x, *weights = (on_gpu(as_numpy(each)) for each in inputs)
+    (got,) = checked(model.function, x, *weights)
+    assert_like(got.numpy(), as_numpy(case.function(*inputs)))
+    reads = standin.driver().standin_bytes(descriptor(x)[0], False) / inputs[0].nbytes
+    assert reads == pytest.approx(1 + loaded / frames, rel=0.03)  # the sums read it too
 
 
 def test_whole_frames_of_zeros_are_filled_in_long_runs():

@@ -132,15 +132,17 @@ def _key_of(field: Any) -> Hashable:
 class Copier:
     """Copies graphs into a new one, with `substitution` put into every index.
 
-    `rewrite(copier, value)` may return another value in place of the copy.
+    `rewrite(copier, value)` may return another value in place of the copy. Copiers that share a
+    `factory` give one object for equal copies.
     """
 
     def __init__(
         self,
         substitution: Substitution,
         rewrite: Callable[["Copier", Value], Value | None] = lambda *_: None,
+        factory: ValueFactory | None = None,
     ) -> None:
-        self.make = ValueFactory()
+        self.make = factory or ValueFactory()
         self._substitution = dict(substitution)
         self._rewrite = rewrite
         self._copies: dict[Value, Value] = {}

@@ -16,6 +16,7 @@ from ..ir.norm import Output, Part
 from ..ir.values import Copier
 from .accesses import large_accesses, stride_of
 from .contiguous import Contiguous, vector_along
+from .repeats import without_repeated_rows
 from .slices import PASSED_TYPES, can_slice, is_statistic
 
 # What a block fills. Each of 128 threads then has 16 whole vectors to store.
@@ -87,6 +88,7 @@ def split_at_border(part: Part) -> Bordered | None:
     outputs = scaling.outputs(output for output in part.outputs if output.per_column)
     lines = Part((*part.rows, *which_line.axes), in_line.axis, outputs)
     statistics = Part(part.rows, inner.axis, tuple(stored))
+    lines = without_repeated_rows(lines)
     return Bordered(statistics, Contiguous(lines, _vector_of_lines(lines)), workspaces)
 
 
@@ -104,9 +106,11 @@ def _summed_width(part: Part) -> int | None:
 
 def _line_length(part: Part) -> int | None:
     """Return the lowest digit of the column by which a large tensor is indexed."""
+    # A frame that is repeated often enough is small beside the output.
+    rows = [load.access for load in part.loads_of_rows]
     lengths = {
         atom.divisor.constant or 0
-        for access in large_accesses(part)
+        for access in (*large_accesses(part), *rows)
         for atom in access.offset.atoms
         if isinstance(atom, Remainder) and atom.dividend.axis == part.column
     }
