@@ -17,6 +17,7 @@ from tvm.relax import op
 from tvm.s_tir import dlight as dl
 
 from tvm_norm_rule import NormRule, compat, explain_module, get_pipeline
+from tvm_norm_rule.frontend.elementwise import emit_bit_cast
 
 NAN, INF = np.nan, np.inf
 RNG = np.random.default_rng(0)
@@ -281,6 +282,42 @@ def test_an_emulated_bfloat16_is_rounded_at_each_step_and_keeps_a_nan(run):
         np.testing.assert_array_equal(plain.astype(float), ((x * w + w - x * x) * w).astype(float))
     np.testing.assert_array_equal(normed, rounded(normed, "bfloat16"))
     assert np.isnan(normed[0, 0])
+
+
+def viewed(x, dtype):
+    builder = relax.BlockBuilder.current()
+    return emit_bit_cast(builder, builder.normalize(x), dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "integer"),
+    [("float8_e4m3fn", "uint8"), ("float8_e5m2", "int8"), ("bfloat16", "int16")],
+)
+@pytest.mark.parametrize("run", EMULATING)
+def test_the_bits_of_an_emulated_type_can_be_viewed(run, dtype, integer):
+    """That holds for what is loaded and what is computed, alone and beside a norm."""
+    step = 1 if dtype != "bfloat16" else 257
+    bits = (np.arange(256) * step).astype(integer).reshape(4, 64)
+    stored = bits.view(numpy_type(dtype))
+    x, w = normal(4, 64), full(1, 64).astype("float32")
+
+    def build(bits, stored, x, w):
+        normed = op.nn.rms_norm(x, w, [1])
+        return (
+            viewed(stored, integer),
+            viewed(bits, dtype),
+            op.astype(viewed(bits, dtype), "float32"),
+            viewed(op.astype(x, dtype), integer),
+            normed,
+            viewed(op.astype(normed, dtype), integer),
+        )
+
+    arrays = bits, stored, x, w
+    of_stored, of_bits, wide, of_x, normed, of_normed = run(module_of(build, *arrays), *arrays)
+    assert of_stored.tobytes() == of_bits.tobytes() == bits.tobytes()
+    np.testing.assert_array_equal(wide, stored.astype("float32"))
+    np.testing.assert_array_equal(of_x, x.astype(stored.dtype).view(integer))
+    np.testing.assert_array_equal(of_normed, normed.astype(stored.dtype).view(integer))
 
 
 @pytest.mark.standin

@@ -10,6 +10,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+import tvm
 from tvm import tirx
 
 from .. import compat
@@ -23,6 +24,8 @@ _MANTISSA_BITS, _BIAS = 23, 127
 # Of both fp8 types. The magnitude with all bits set is NaN, and only e5m2 has an infinity.
 _FP8_SIGN, _FP8_MAGNITUDE, _E5M2_INFINITY = 0x80, 0x7F, 0x7C
 _SIGN_SHIFT = 24
+# A bfloat16 is the upper half of a float32.
+_BFLOAT16_SHIFT = 16
 
 
 def rounded(value: Expr, dtype: str) -> Expr:
@@ -30,14 +33,44 @@ def rounded(value: Expr, dtype: str) -> Expr:
     return tirx.call_pure_extern("float32", f"{_PREFIX}round_{dtype}", value)
 
 
+def code_type(dtype: str) -> str:
+    """Return the unsigned type that holds the bits of that one."""
+    return f"uint{tvm.DataType(dtype).bits}"
+
+
 def decoded(code: Expr, dtype: str) -> Expr:
-    """Return the float32 that a byte is in that fp8 type."""
+    """Return the float32 that those bits are in that type."""
     return tirx.call_pure_extern("float32", f"{_PREFIX}decode_{dtype}", code)
 
 
 def encoded(value: Expr, dtype: str) -> Expr:
-    """Return the byte for a float32 that is one of that fp8 type's values."""
-    return tirx.call_pure_extern("uint8", f"{_PREFIX}encode_{dtype}", value)
+    """Return the bits of a float32 that is one of that type's values."""
+    return tirx.call_pure_extern(code_type(dtype), f"{_PREFIX}encode_{dtype}", value)
+
+
+def without_round_trips(stmt: tirx.Stmt) -> tirx.Stmt:
+    """Pass on the bits that are only decoded to be encoded again. A NaN then keeps its own."""
+
+    def rewrite(call: Expr) -> Expr:
+        step, dtype = _step_of(call)
+        if step != "encode":
+            return call
+        value = call.args[1]
+        while isinstance(value, tirx.Cast) and compat.dtype_of(value) in (dtype, "float32"):
+            value = value.value
+        return value.args[1] if _step_of(value) == ("decode", dtype) else call
+
+    return compat.map_nodes(stmt, (compat.Call,), rewrite)
+
+
+def _step_of(expr: Expr) -> tuple[str, str]:
+    """Return which of the formulas it calls, and for which type. Both are empty for all else."""
+    is_extern = isinstance(expr, compat.Call) and compat.intrinsic_of(expr) == compat.PURE_EXTERN
+    name = str(expr.args[0].value) if is_extern else ""
+    if not name.startswith(_PREFIX):
+        return "", ""
+    step, _, dtype = name.removeprefix(_PREFIX).partition("_")
+    return step, dtype
 
 
 @tirx.transform.prim_func_pass(opt_level=0, name="ExpandFloatBits")
@@ -50,11 +83,9 @@ def expand_float_bits(func: tirx.PrimFunc, *_: Any) -> tirx.PrimFunc:
     }
 
     def expand(call: Expr) -> Expr:
-        is_extern = compat.intrinsic_of(call) == compat.PURE_EXTERN
-        name = str(call.args[0].value) if is_extern else ""
-        if not name.startswith(_PREFIX):
+        step, dtype = _step_of(call)
+        if not step:
             return call
-        step, _, dtype = name.removeprefix(_PREFIX).partition("_")
         operand = tirx.Var("operand", compat.dtype_of(call.args[1]))
         return tirx.Let(operand, call.args[1], formulas[step](operand, dtype))
 
@@ -103,9 +134,11 @@ def _exponent_offset(dtype: str) -> Expr:
     return _bits((_BIAS - 1 + ml_dtypes.finfo(dtype).minexp) << _MANTISSA_BITS)
 
 
-def _decode(byte: Expr, dtype: str) -> Expr:
+def _decode(stored: Expr, dtype: str) -> Expr:
+    code = stored.astype("uint32")
+    if dtype == "bfloat16":
+        return _float_of(code << _bits(_BFLOAT16_SHIFT))
     info = ml_dtypes.finfo(dtype)
-    code = byte.astype("uint32")
     magnitude = code & _bits(_FP8_MAGNITUDE)
     normal = (magnitude << _bits(_MANTISSA_BITS - info.nmant)) + _exponent_offset(dtype)
     subnormal = _bits_of(magnitude.astype("float32") * float(info.smallest_subnormal))
@@ -119,6 +152,8 @@ def _decode(byte: Expr, dtype: str) -> Expr:
 
 
 def _encode(value: Expr, dtype: str) -> Expr:
+    if dtype == "bfloat16":
+        return (_bits_of(value) >> _bits(_BFLOAT16_SHIFT)).astype("uint16")
     info = ml_dtypes.finfo(dtype)
     magnitude = _bits_of(value) & _bits(_MAGNITUDE)
     normal = (magnitude - _exponent_offset(dtype)) >> _bits(_MANTISSA_BITS - info.nmant)

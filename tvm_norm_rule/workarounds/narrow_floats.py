@@ -15,7 +15,7 @@ from tvm import relax, tirx
 from .. import compat
 from ..codegen.tir import assign, sequence, with_unrolled_vectors
 from ..compat import Buffer, Expr
-from .float_bits import decoded, encoded, rounded
+from .float_bits import code_type, decoded, encoded, rounded, without_round_trips
 
 FP8_TYPES = ("float8_e4m3fn", "float8_e5m2")
 NARROW_TYPES = ("bfloat16", *FP8_TYPES)
@@ -30,8 +30,10 @@ def with_emulated(func: tirx.PrimFunc, emulated: Collection[str]) -> tirx.PrimFu
         return func
     fp8_types = set(FP8_TYPES) & set(emulated)
     repaired = _with_wide_intermediates(_with_roundings(func, emulated), fp8_types)
-    repaired = _with_fp8_codes(repaired, fp8_types)
-    return func if repaired.same_as(func) else repaired.with_attr(_ATTRIBUTE, True)
+    repaired = _with_fp8_codes(_with_bit_casts(repaired, emulated), fp8_types)
+    if repaired.same_as(func):
+        return func
+    return repaired.with_body(without_round_trips(repaired.body)).with_attr(_ATTRIBUTE, True)
 
 
 @tirx.transform.prim_func_pass(opt_level=0, name="EmulateFp8OnTheCpu")
@@ -113,6 +115,25 @@ def _with_other_buffers(block: Any, others: Mapping[Buffer, Buffer]) -> tirx.Stm
     return compat.SBlock(block.iter_vars, reads, writes, block.name_hint, *rest)
 
 
+def _with_bit_casts(func: tirx.PrimFunc, emulated: Collection[str]) -> tirx.PrimFunc:
+    """Spell out each view of such a type's bits, as TVM holds its values in a wider type."""
+
+    def rewrite(call: Expr) -> Expr:
+        if compat.intrinsic_of(call) != compat.BIT_CAST:
+            return call
+        (value,) = call.args
+        source, dtype = compat.dtype_of(value), compat.dtype_of(call)
+        if source not in emulated and dtype not in emulated:
+            return call
+        code = _code_of(value) if source in emulated else tirx.reinterpret(code_type(source), value)
+        if dtype in emulated:
+            return tirx.Cast(dtype, decoded(code, dtype))
+        return tirx.reinterpret(dtype, code)
+
+    body = compat.map_nodes(func.body, (compat.Call,), rewrite)
+    return func if body.same_as(func.body) else func.with_body(body)
+
+
 def _with_fp8_codes(func: tirx.PrimFunc, fp8_types: Collection[str]) -> tirx.PrimFunc:
     """Load and store each tensor of such a type by its bytes."""
 
@@ -134,7 +155,7 @@ def _with_fp8_codes(func: tirx.PrimFunc, fp8_types: Collection[str]) -> tirx.Pri
         return sequence(
             [
                 tirx.AllocBuffer(byte),
-                assign(byte, encoded(tirx.Cast("float32", node.value), dtype)),
+                assign(byte, _code_of(node.value)),
                 tirx.BufferStore(buffer, tirx.reinterpret(dtype, byte[0]), node.indices),
             ]
         )
@@ -142,6 +163,10 @@ def _with_fp8_codes(func: tirx.PrimFunc, fp8_types: Collection[str]) -> tirx.Pri
     func = with_unrolled_vectors(func, stores_codes)
     body = compat.map_nodes(func.body, (compat.Load, tirx.BufferStore), rewrite)
     return func if body.same_as(func.body) else func.with_body(body)
+
+
+def _code_of(value: Expr) -> Expr:
+    return encoded(tirx.Cast("float32", value), compat.dtype_of(value))
 
 
 def cast_without_saturation(emit: Any, x: relax.Expr, dtype: str) -> relax.Expr:
