@@ -36,6 +36,7 @@ logger = logging.getLogger("tvm_norm_rule")
 _LEGALIZE = "LegalizeOps"
 _FUSE_TIR = "FuseTIR"
 _SCHEDULE = "ApplyDefaultSchedule"
+_FLATTEN = "ToNonDataflow"
 _CAPTURE = "RewriteCUDAGraph"
 _KILL = "KillAfterLastUse"
 _SUM_IN_FLOAT32 = sum_in_float32.info.name
@@ -137,12 +138,9 @@ def passes_to_executable(target: Target) -> list[Pass]:
     """Return the passes of `get_pipeline` behind the scheduling."""
     stock = cuda_passes if target.kind.name == "cuda" else cpu_passes
     final = _inserted(stock.finalize_passes(target), [RoundDynamicAllocations()], before=_KILL)
-    passes: list[Pass] = [
-        RepairKernels(),
-        DropKeepAlives(),
-        *stock.dataflow_lower_passes(target),
-        *final,
-    ]
+    # TVM would not know a repaired reshape of fp8 for a view, so the repairs come after that.
+    lowering = _inserted(stock.dataflow_lower_passes(target), [RepairKernels()], before=_FLATTEN)
+    passes: list[Pass] = [DropKeepAlives(), *lowering, *final]
     if target.kind.name != "cuda":
         return passes
     passes = [capturing_graphs() if step.info.name == _CAPTURE else step for step in passes]
