@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from support import neighbours
-from support.cuda import TARGET, Kernel, Model, checked, descriptor, on_gpu, scheduled
+from support.cuda import TARGET, Kernel, Model, checked, cuda_target, descriptor, on_gpu, scheduled
 from support.graphs import launches, lower
 from support.norms import numpy_type
 from support.programs import ROOT
@@ -15,6 +15,7 @@ from tvm import relax
 
 from tvm_norm_rule import FuseNorms, explain, explain_module, from_exported_program, standin
 from tvm_norm_rule.compat import op_name
+from tvm_norm_rule.schedule.registers import resident_blocks
 
 pytestmark = [pytest.mark.models, pytest.mark.filterwarnings("ignore::FutureWarning")]
 CASES = (
@@ -140,6 +141,23 @@ def test_at_a_real_size_it_is_one_kernel_without_spills(name):
     assert (code.counts.launches, code.counts.spill_bytes) == (1, 0)
     if "pad" not in name:  # the row and the weights come in whole vectors, packed or not
         assert ".u16" not in "".join(re.findall(r"ld\.global\S*", code.ptx))
+
+
+def test_a_quantiser_with_long_chains_leaves_room_for_three_rows():
+    case = REAL["nvfp4 by bits"]
+    inputs = tuple(torch.empty(shape, dtype=dtype) for dtype, shape in case.inputs)
+    lowered = lower(FuseNorms()(from_exported_program(neighbours.exported(case, inputs))))
+    (norm,) = [func for func in launches(lowered) if explain(func, TARGET)]
+    counts = Kernel(scheduled(norm)).compile().counts
+    assert resident_blocks(explain(norm, TARGET).layout.threads, counts.registers) >= 3
+    assert counts.spill_bytes == 0
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("name", ["nvfp4 tiled", "mx by bits"])
+def test_it_quantises_where_fp8_and_bfloat16_are_emulated(name):
+    program = neighbours.exported(CASES[name], neighbours.random_inputs(CASES[name]))
+    check(CASES[name], model=Model(from_exported_program(program), target=cuda_target("sm_75")))
 
 
 def test_e8m0_is_converted_as_pytorch_does_it():

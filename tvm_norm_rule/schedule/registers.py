@@ -31,6 +31,8 @@ SPARE_REGISTERS = 80
 PACKED_SPARE_REGISTERS = 64
 # Of those, what the weights of all vectors may take.
 _MOST_REGISTERS_OF_LATE_WEIGHTS = 24
+# What a quantiser can be held to, as it finishes one group before it needs the next.
+QUANTISER_SPARE_REGISTERS = 48
 # What ptxas mostly takes beside the row.
 USUAL_SPARE_REGISTERS = 24
 # What it can be held to, for plain arithmetic on an even share of a row in a small block.
@@ -118,6 +120,10 @@ def hold_row(
 
     late = replace(early, holding=Holding.LATE)
     if _row_registers(part, late) <= budget:
+        if part.group_sizes:
+            return replace(
+                late, resident_blocks=_blocks_of_a_quantiser(part, late, capacity, device)
+            )
         # Left to pick its own limit, ptxas would spill the temporaries of an activation.
         return late if has_activation(part) else replace(late, resident_blocks=None)
 
@@ -127,6 +133,21 @@ def hold_row(
     spare = SPARE_REGISTERS if has_activation(part) else PACKED_SPARE_REGISTERS
     fits = packed_bytes <= (_most_registers(layout.threads) - spare) * REGISTER_BYTES
     return packed if fits and part.reductions and not part.group_sizes else reread
+
+
+def _blocks_of_a_quantiser(part: Part, late: Layout, capacity: int, device: Device) -> int:
+    """Return the launch bound that keeps enough rows in flight, or 1 if that might spill.
+
+    Without a bound, ptxas interleaves the long chains of many elements, each with its temporaries.
+    """
+    needed = math.ceil(LEAST_BYTES_IN_FLIGHT / max(_bytes_of_a_block(part, late, capacity), 1))
+    registers = _row_registers(part, late) + QUANTISER_SPARE_REGISTERS
+    possible = min(
+        resident_blocks(late.threads, registers),
+        device.resident_threads // late.threads,
+        MOST_RESIDENT_BLOCKS,
+    )
+    return needed if needed <= possible else 1
 
 
 def _most_registers(threads: int) -> int:
