@@ -40,6 +40,16 @@ _FLATTEN = "ToNonDataflow"
 _CAPTURE = "RewriteCUDAGraph"
 _KILL = "KillAfterLastUse"
 _SUM_IN_FLOAT32 = sum_in_float32.info.name
+# These have no legalizer, as DispatchSortScan and DispatchSampling lower them.
+_DISPATCHED = (
+    "argsort",
+    "bucketize",
+    "cumprod",
+    "cumsum",
+    "multinomial_from_uniform",
+    "sort",
+    "topk",
+)
 
 
 def get_pipeline(
@@ -153,11 +163,13 @@ def to_kernels(mod: tvm.IRModule, target: Target, passes: list[Pass]) -> tvm.IRM
 
 
 def has_operators(mod: tvm.IRModule) -> bool:
-    """Return whether anything is left for LegalizeOps to lower."""
+    """Return whether anything is left for LegalizeOps, or for the passes in front, to lower."""
     found = []
 
     def visit(expr: relax.Expr) -> None:
-        if isinstance(expr, tvm.ir.Op) and expr.has_attr(LEGALIZER):
+        if isinstance(expr, tvm.ir.Op) and expr.name.removeprefix("relax.") in _DISPATCHED:
+            found.append(True)
+        elif isinstance(expr, tvm.ir.Op) and expr.has_attr(LEGALIZER):
             found.append(expr.get_attr(LEGALIZER) is not None)
 
     for func in mod.functions.values():

@@ -74,7 +74,9 @@ def progress(err):
 @pytest.mark.standin
 def test_it_runs_every_stage_in_order_and_resumes_on_a_fresh_machine(kit, tmp_path):
     assert (kit / "kit.pyz").stat().st_size < 64 << 20
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # as behind a script's `&`
     first = start(kit, tmp_path, "--output first", STANDIN_NAME="Made-up GPU")
+    signal.signal(signal.SIGINT, handler)
     seen = "".join(iter(lambda: (line := first.stderr.readline()) * ("model 3/" not in line), ""))
     first.send_signal(signal.SIGTERM)
     assert first.wait() == 130 and "quick 1/1" in seen

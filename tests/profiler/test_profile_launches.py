@@ -27,6 +27,12 @@ def test_a_reshape_counts_as_a_launch_just_if_it_is_one(length, no_gpu):
     assert sum(kernel.count * kernel.launches for kernel in profile.kernels) == model.launches
 
 
+def test_a_model_of_only_a_cumsum_has_a_kernel(no_gpu):
+    mod = relax_module(lambda x: op.cumsum(x, -1), x=((2, 600), "float32"))
+    (kernel,) = profile_model(mod).kernels
+    assert "cumsum" in kernel.name
+
+
 @pytest.mark.slow
 @pytest.mark.standin
 def test_a_cumsum_is_counted_and_run_as_a_build_has_it():

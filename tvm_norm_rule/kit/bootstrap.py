@@ -46,6 +46,8 @@ def main() -> int:
             STARTED: str(started),
         }
         command = [sys.executable, "-m", "tvm_norm_rule.kit.run", folder, *sys.argv[1:]]
+        # A script's background job ignores SIGINT, and the run would inherit that.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         run = subprocess.Popen(command, env=environment, start_new_session=True)
         for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # it saves its results first
             signal.signal(stop, lambda *_: run.send_signal(signal.SIGINT))
