@@ -34,8 +34,8 @@ NOTES = [
     "Counted from machine code for sm_90, in bfloat16, with dependent launch off. Nothing was run.",
     "Instructions a row: all in the kernel's listing but NOP, for each warp of a row. Those in a "
     "branch that is not taken count too.",
-    "Trips: the most round trips to global memory that a thread makes one after another. This "
-    "and the instructions are empty for a kernel that loads in a loop.",
+    "Round trips: the most round trips to global memory that a thread makes one after another. "
+    "This and the instructions are empty for a kernel that loads in a loop.",
     "In flight: the input rows of as many blocks as registers, threads and shared memory allow on "
     "one SM of an H100. It needs about 30 KB to reach its bandwidth.",
     "The peers' layer_norm has float32 weights, the only type that they take. FlashInfer serve is "
