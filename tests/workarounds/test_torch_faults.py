@@ -70,6 +70,14 @@ CASES = {
     "log1p": (lambda t, x: x.log1p(), lambda t: (t.tensor([1e-8, -0.24, 0.26, 9e30, -1]),)),
     "remainder": (lambda t, x: x % 3.0, lambda t: (t.tensor([1e8, -1e8, -0.5]),)),
     "floor division": (lambda t, x: x // 0.1, lambda t: (t.tensor([1.0, -1, 0.35, t.inf]),)),
+    "whole linspace": (
+        lambda t, end: t.linspace(4.3, end, 50, dtype=t.int64),
+        lambda t: (t.tensor(50.9),),
+    ),
+    "whole linspace of numbers": (
+        lambda t, x: x + t.linspace(-2.7, 9.5, 7, dtype=t.int32),
+        lambda t: (t.arange(7),),
+    ),
     "crossed bounds": (lambda t, x: x.clamp(1, -1), lambda t: (t.randn(5),)),
     "a negative index": (lambda t, x, i: x[i], lambda t: (t.rand(4, 6), t.tensor([-1, 0, -2]))),
     "paired indices": (

@@ -120,6 +120,7 @@ def _without_writes(program: Any, decomposes: bool) -> Any:
         return program.run_decompositions({}) if is_changed else program
 
     from ..workarounds.torch_operators import BORDERS
+    from ..workarounds.torch_spellings import wrongly_decomposed
 
     aten = torch.ops.aten
     decompositions = torch.export.default_decompositions()
@@ -132,6 +133,8 @@ def _without_writes(program: Any, decomposes: bool) -> Any:
     # The same goes for a border, which TVM has as one operator.
     for name in BORDERS:
         decompositions.pop(getattr(aten, name).default, None)
+    for operator in wrongly_decomposed(program):
+        decompositions.pop(operator, None)
     # On a GPU, PyTorch would otherwise choose one of its own attention kernels, which TVM lacks.
     attention = torch.nn.attention
     with attention.sdpa_kernel(attention.SDPBackend.MATH) if _is_on_gpu(program) else nullcontext():

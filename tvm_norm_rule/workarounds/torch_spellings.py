@@ -33,6 +33,9 @@ _RIGHT_WHOLE = {
     *("contiguous", "detach", "sym_size", "item", "index_copy", "select_scatter"),
     *(f"{name}_pad{rank}d" for name in ("reflection", "replication") for rank in (1, 2, 3)),
 }
+_LINSPACES = [
+    f"linspace.{ends}" for ends in ("default", "Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")
+]
 # PyTorch's decompositions end in these, where TVM knows only ATen's.
 _PRIMITIVES = {
     torch.ops.prims.add.default: torch.add,
@@ -70,16 +73,27 @@ def spelling_for(node: Any, has_converter: bool, table: dict[Any, Spelling]) -> 
         return None
     args = torch.fx.node.map_arg(arguments_of(node), lambda each: each.meta.get("val"))
     _check_not_random(node.target, args)
+    if name in _OWN and _OWN[name][1](args):
+        return _OWN[name][0]
     is_kept = has_converter and name.partition(".")[0] in _RIGHT_WHOLE
     if not is_kept and is_composite(node.target, table):
         return node.target  # tracing decomposes it
-    if name in _OWN and _OWN[name][1](args):
-        return _OWN[name][0]
     if name in _WRONG_IF and _WRONG_IF[name][1](args, node):
         if spelling := decomposition_of(node.target):
             return spelling
         raise Mistranslated(f"Its converter {_WRONG_IF[name][0]}.")
     return None
+
+
+def wrongly_decomposed(program: Any) -> set[Any]:
+    """Return the program's operators whose decomposition gives other values than they do."""
+    calls = (node for node in program.graph.nodes if node.op == "call_function")
+    spaces = (node for node in calls if getattr(node.target, "__name__", "") in _LINSPACES)
+    return {node.target for node in spaces if _gives_integers(node.kwargs)}
+
+
+def _gives_integers(args: dict[str, Any]) -> bool:
+    return args.get("dtype") is not None and not args["dtype"].is_floating_point
 
 
 def _check_not_random(operator: Any, args: dict[str, Any]) -> None:
@@ -162,6 +176,18 @@ def _grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners
     return sample(x.float(), torch.stack(rounded, -1), mode, padding, align_corners).to(x.dtype)
 
 
+def _whole_linspace(start: Any, end: Any, steps: int, *, dtype: torch.dtype, **_: Any) -> Tensor:
+    """Cut both ends to whole numbers first, as PyTorch does but not in its decomposition."""
+    first, last = (
+        each.to(dtype).double() if isinstance(each, Tensor) else float(int(each))
+        for each in (start, end)
+    )
+    step = (last - first) / max(steps - 1, 1)
+    at = torch.arange(steps, dtype=torch.float64)
+    is_from_start = at < max(steps // 2, 1)
+    return torch.where(is_from_start, first + step * at, last - step * (steps - 1 - at)).to(dtype)
+
+
 def _is_float(*operands: Any) -> bool:
     return bool(torch.result_type(*operands).is_floating_point)
 
@@ -182,6 +208,7 @@ _OWN: dict[str, tuple[Spelling, Callable[[dict[str, Any]], bool]]] = {
         _rounded_quotient,
         lambda args: args["rounding_mode"] == "floor" and _is_float(args["self"], args["other"]),
     ),
+    **dict.fromkeys(_LINSPACES, (_whole_linspace, _gives_integers)),
     **dict.fromkeys(("any.dim", "any.dims"), (_any, lambda args: args["self"].dtype != torch.bool)),
 }
 
