@@ -23,7 +23,7 @@ from .workarounds.allocations import RoundDynamicAllocations
 from .workarounds.fall_through import falling_through
 from .workarounds.graphs import capturing_graphs, planning_for_graphs
 from .workarounds.half_sums import scan_in_float32, sum_in_float32
-from .workarounds.kernels import RepairKernels, prepare_for_repairs
+from .workarounds.kernels import RepairKernels, is_reshape, prepare_for_repairs
 from .workarounds.noise import legalize_quietly
 from .workarounds.ordering import sort_by_keys, with_ordered_extremes
 from .workarounds.rewriting import as_pass
@@ -148,9 +148,14 @@ def passes_to_executable(target: Target) -> list[Pass]:
     """Return the passes of `get_pipeline` behind the scheduling."""
     stock = cuda_passes if target.kind.name == "cuda" else cpu_passes
     final = _inserted(stock.finalize_passes(target), [RoundDynamicAllocations()], before=_KILL)
-    # TVM would not know a repaired reshape of fp8 for a view, so the repairs come after that.
-    lowering = _inserted(stock.dataflow_lower_passes(target), [RepairKernels()], before=_FLATTEN)
-    passes: list[Pass] = [DropKeepAlives(), *lowering, *final]
+    # TVM would not know a repaired reshape of fp8 for a view, so reshapes wait until it has looked.
+    reshapes = RepairKernels(where=is_reshape)
+    passes: list[Pass] = [
+        RepairKernels(where=lambda func: not is_reshape(func)),
+        DropKeepAlives(),
+        *_inserted(stock.dataflow_lower_passes(target), [reshapes], before=_FLATTEN),
+        *final,
+    ]
     if target.kind.name != "cuda":
         return passes
     passes = [capturing_graphs() if step.info.name == _CAPTURE else step for step in passes]

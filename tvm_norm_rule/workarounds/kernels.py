@@ -1,9 +1,10 @@
 """Applies the workarounds for TVM's own kernels, before they are scheduled and after."""
 
+from collections.abc import Callable
 from typing import Any
 
 import tvm
-from tvm import tirx
+from tvm import relax, tirx
 from tvm.target import Target
 
 from .. import compat
@@ -41,8 +42,13 @@ def prepare_for_repairs(mod: tvm.IRModule, _: Any) -> tvm.IRModule:
 class RepairKernels:
     """Repairs the scheduled kernels for the current target. A second run changes nothing."""
 
-    def __init__(self, only_if_imported: bool = False) -> None:
+    def __init__(
+        self,
+        only_if_imported: bool = False,
+        where: Callable[[tirx.PrimFunc], bool] = lambda _: True,
+    ) -> None:
         self._only_if_imported = only_if_imported
+        self._where = where
 
     def transform_module(self, mod: tvm.IRModule, _: Any) -> tvm.IRModule:
         target = Target.current(allow_none=True)
@@ -53,7 +59,7 @@ class RepairKernels:
             return mod
         mod = mod.clone()
         for name, func in mod.functions_items():
-            if not isinstance(func, tirx.PrimFunc):
+            if not isinstance(func, tirx.PrimFunc) or not self._where(func):
                 continue
             if NORM_ATTRIBUTE not in func.attrs and _REPAIRED_ATTRIBUTE not in func.attrs:
                 marked = keeping_nans(with_unwrapped_indices(func)) if is_imported else func
@@ -61,6 +67,13 @@ class RepairKernels:
                 if not repaired.same_as(func):
                     mod[name] = repaired.with_attr(_REPAIRED_ATTRIBUTE, True)
         return mod
+
+
+def is_reshape(func: tirx.PrimFunc) -> bool:
+    """Return whether TVM may put a view in place of a call of it."""
+    tensors = [buffer for buffer in compat.buffer_params(func) if buffer is not None]
+    is_copy = len(tensors) == 2 and NORM_ATTRIBUTE not in func.attrs
+    return is_copy and bool(relax.analysis.has_reshape_pattern(func))
 
 
 def _repaired(name: str, func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
